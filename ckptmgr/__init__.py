@@ -1,0 +1,64 @@
+"""Fast, atomic, verified checkpoints for PyTorch training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckptmgr.errors import (
+    CheckpointError,
+    ConflictError,
+    DamagedError,
+    MismatchError,
+    NotFoundError,
+    RankError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from ckptmgr.catalog import CheckpointInfo, list_checkpoints
+    from ckptmgr.config import CheckpointConfig
+    from ckptmgr.files import load, save
+    from ckptmgr.manager import CheckpointManager
+    from ckptmgr.policy import Every, Keep
+
+__all__ = [
+    "CheckpointConfig",
+    "CheckpointError",
+    "CheckpointInfo",
+    "CheckpointManager",
+    "ConflictError",
+    "DamagedError",
+    "Every",
+    "Keep",
+    "MismatchError",
+    "NotFoundError",
+    "RankError",
+    "StorageError",
+    "list_checkpoints",
+    "load",
+    "save",
+]
+
+# Resolved on first use, so that listing a run does not pay for importing torch.
+_HOMES = {
+    "CheckpointConfig": "config",
+    "CheckpointInfo": "catalog",
+    "CheckpointManager": "manager",
+    "Every": "policy",
+    "Keep": "policy",
+    "list_checkpoints": "catalog",
+    "load": "files",
+    "save": "files",
+}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide typos from type checkers
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(import_module(f"ckptmgr.{_HOMES[name]}"), name)
+        if name == "__version__":
+            return import_module("importlib.metadata").version("ckptmgr")
+        raise AttributeError(f"module 'ckptmgr' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

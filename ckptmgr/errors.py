@@ -1,0 +1,49 @@
+"""The errors that ckptmgr raises, and the logger that carries its warnings."""
+
+import logging
+
+from ckptmgr.secrets import mask_urls
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = mask_urls(record.getMessage()), None
+    return True
+
+
+log = logging.getLogger("ckptmgr")
+log.addFilter(_mask_record)
+
+
+class CheckpointError(Exception):
+    """The base of every error of ckptmgr, raised as itself for bad input."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(mask_urls(message))
+
+
+class NotFoundError(CheckpointError):
+    """The checkpoint that was asked for does not exist."""
+
+
+class DamagedError(CheckpointError):
+    """A file failed a checksum or structure check, and failed again on a second read."""
+
+
+class MismatchError(CheckpointError):
+    """A checkpoint is sound, but does not fit the objects that it was to be loaded into."""
+
+
+class ConflictError(CheckpointError):
+    """A save would overwrite or fork the history that the folder already holds."""
+
+
+class RankError(CheckpointError):
+    """Another rank never arrived, went silent or made a different call."""
+
+
+class StorageError(CheckpointError):
+    """The disk or store refused or failed. `errno` is the system's code, where there is one."""
+
+    def __init__(self, message: str, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = errno

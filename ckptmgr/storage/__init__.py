@@ -1,0 +1,62 @@
+"""Bytes on a store: all-or-nothing writes, ranged reads, listing, moving and deleting."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.storage.base import Folder, Reader, Upload
+from ckptmgr.storage.local import LocalFolder
+
+__all__ = ["Folder", "Location", "Reader", "Upload", "open_folder", "open_parent", "protocol_of"]
+
+Location = str | os.PathLike[str]
+
+
+def protocol_of(location: Location) -> str:
+    """Return a location's fsspec protocol, with one spelling for local disk and one for S3."""
+    protocol, is_url, _ = _text(location).partition("://")
+    if not is_url or protocol == "local":
+        return "file"
+    return "s3" if protocol.lower() in ("s3", "s3a") else protocol
+
+
+def open_folder(location: Location, options: Mapping[str, Any] | None = None) -> Folder:
+    """Return the folder at a path or fsspec URL. `options` go to a remote filesystem."""
+    text, protocol = _text(location), protocol_of(location)
+    path = text.split("://", 1)[-1]
+    if protocol == "file":
+        return LocalFolder(os.path.abspath(os.path.expanduser(path)))
+    # boto3 and fsspec are slow to import, and local runs need neither.
+    if protocol == "s3":
+        from ckptmgr.storage.s3 import S3Folder
+
+        return S3Folder(path, options or {})
+    from ckptmgr.storage.generic import GenericFolder
+
+    return GenericFolder(text, options or {})
+
+
+def open_parent(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Folder, str]:
+    """Return the folder that holds a file, and the file's name."""
+    text = _text(location)
+    parent, slash, name = text.rpartition("/")
+    if name in ("", ".", ".."):
+        raise CheckpointError(f"{text} names a folder. Give the location of a file.")
+    return open_folder(parent + slash or ".", options), name
+
+
+def _text(location: Location) -> str:
+    text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip():
+        raise CheckpointError(f"Expected a path or URL, got {location!r}.")
+    # Taken as a path, this would quietly save to a local folder called "s3:".
+    protocol, is_marked, rest = text.partition(":/")
+    if is_marked and protocol.isalnum() and not rest.startswith("/") and len(protocol) > 1:
+        if protocol == "file":
+            return f"/{rest}"
+        raise CheckpointError(
+            f"{text} looks like a URL that lost a slash, as happens inside pathlib.Path. "
+            f"Pass it as a string that starts with {protocol}://."
+        )
+    return text

@@ -1,0 +1,102 @@
+"""The contract that every back end keeps. Storage sees names and bytes, nothing else."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
+
+MIB = 1 << 20
+
+
+class Reader(Protocol):
+    """One version of a file, readable from `Folder.workers` threads at once."""
+
+    size: int
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        """Fill all of `view` from `offset`."""
+
+
+class Upload(Protocol):
+    """A file that nobody sees until it is committed."""
+
+    def write(self, view: memoryview, offset: int) -> None:
+        """Write one chunk. Each but the last is `Folder.chunk_size` long."""
+
+    def commit(self, *, replace: bool) -> None:
+        """Make the whole file durable, then visible in one step.
+
+        Unless `replace`, raise `ConflictError` if the name is taken.
+        """
+
+
+class Folder(ABC):
+    """A folder on some store. Building one touches nothing, and its errors are all ours."""
+
+    workers = 1
+    """How many transfers to run at once. With 1, chunks are written in order."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def locate(self, name: str) -> str:
+        """Return the path or URL of a file in this folder."""
+        return f"{self.url}{'' if self.url.endswith('/') else '/'}{name}"
+
+    def chunk_size(self, file_size: int) -> int:
+        """Return how many bytes to transfer at a time: a power of two."""
+        return 8 * MIB
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """Return each file's size by name. Only a missing folder counts as empty."""
+
+    @abstractmethod
+    def open(self, name: str) -> AbstractContextManager[Reader]:
+        """Open a file, or raise `NotFoundError`."""
+
+    @abstractmethod
+    def create(self, name: str, size: int) -> AbstractContextManager[Upload]:
+        """Start a file, and the folder if need be. Leaving without a commit discards it."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a file, if it is there."""
+
+    @abstractmethod
+    def move(self, name: str, subfolder: str) -> None:
+        """Move a file, if it is there, into a subfolder. It is never absent from both."""
+
+
+def temporary_name(name: str) -> str:
+    """Return a hidden, unique name for a file that is on its way to being `name`."""
+    return f".{name[:48]}.{secrets.token_hex(8)}.tmp"
+
+
+def taken(location: str) -> ConflictError:
+    """Return the error for a create-only commit that found its name in use."""
+    return ConflictError(
+        f"{location} already exists and was left as it is. Another job seems to be saving to this "
+        "folder: stop one of the two, then call resume()."
+    )
+
+
+def missing(location: str) -> NotFoundError:
+    """Return the error for a file that is not there."""
+    return NotFoundError(f"{location} does not exist. Check the path.")
+
+
+@contextmanager
+def reporting(action: str, location: str) -> Iterator[None]:
+    """Turn whatever a filesystem raises into a `StorageError` that says where and why."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = str(error) or type(error).__name__
+        errno = error.errno if isinstance(error, OSError) else None
+        raise StorageError(f"Cannot {action} {location}: {reason}", errno) from error

@@ -1,0 +1,117 @@
+"""Plain threads for parallel and background work.
+
+`concurrent.futures` refuses new work once the interpreter starts to exit, which is just when
+a script's last background save runs.
+"""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from ckptmgr.errors import log
+
+Task = Callable[[], object]
+
+
+def _start(target: Task, name: str) -> threading.Thread | None:
+    thread = threading.Thread(target=target, name=name, daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:  # out of threads, or an early Python 3.12 that is exiting
+        return None
+    return thread
+
+
+def run_parallel(tasks: Iterable[Task], workers: int) -> None:
+    """Run `tasks` on up to `workers` threads, and raise the first error once all have stopped.
+
+    `tasks` is advanced on the calling thread, and only when a worker is free, which bounds what
+    they hold. A task that was taken always runs, so it may wait for an earlier one.
+    """
+    queue: SimpleQueue[Task | None] = SimpleQueue()
+    free = threading.Semaphore(workers - 1)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        while (task := queue.get()) is not None:
+            try:
+                task()
+            except BaseException as error:
+                errors.append(error)
+            free.release()
+
+    threads: list[threading.Thread] = []
+    try:
+        for task in tasks:
+            if len(threads) < workers > 1 and (thread := _start(work, "ckptmgr-io")):
+                threads.append(thread)
+            if not threads:
+                task()
+                continue
+            queue.put(task)
+            free.acquire()
+            if errors:
+                break
+    finally:
+        for _ in range(workers):
+            queue.put(None)
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]
+
+
+class Background:
+    """One job at a time off the calling thread, whose error is never dropped."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether `wait` has an error to raise."""
+        return self._error is not None
+
+    def start(self, job: Task) -> None:
+        """Start `job`. The interpreter does not exit before it ends."""
+
+        def run() -> None:
+            try:
+                job()
+            except BaseException as error:
+                _unreported[self] = os.getpid()
+                self._error = error
+                log.error("A background save failed: %s", error)
+
+        self._thread = _start(run, "ckptmgr-save")
+        if self._thread is None:
+            run()
+
+    def wait(self) -> None:
+        """Wait for the job, and raise its error once."""
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        error, self._error = self._error, None
+        if error is not None:
+            del _unreported[self]
+            raise error
+
+
+_unreported: dict[Background, int] = {}  # with the process id, since forked children inherit it
+
+
+@atexit.register
+def _fail_if_unreported() -> None:
+    if os.getpid() in _unreported.values():
+        log.error("Exiting with status 1, because the last background save failed.")
+        logging.shutdown()
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(1)  # sys.exit cannot change the status from here

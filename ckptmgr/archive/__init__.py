@@ -1,0 +1,1 @@
+"""The `.pth` byte format: checksummed chunks out, verified ranges in. It knows no tensors."""

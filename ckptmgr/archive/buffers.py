@@ -1,0 +1,70 @@
+"""Page-aligned host memory, as direct I/O needs it."""
+
+import mmap
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+_HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18  # Linux 4.14; Python has no name for it
+_LARGE_COPY_BYTES = 64 << 10
+
+Allocator = Callable[[int], memoryview]
+
+
+def allocate(size: int, *, inheritable: bool = True) -> memoryview:
+    """Return zeroed memory that goes back to the system with its last view."""
+    # Linux aligns a mapping for huge pages only if it is a whole number of them.
+    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size >= _HUGE_PAGE else max(size, 1)
+    try:
+        memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes of host memory") from error
+    if sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, size // _HUGE_PAGE * _HUGE_PAGE)
+        if not inheritable:
+            with suppress(OSError):
+                memory.madvise(_MADV_WIPEONFORK)
+    return memoryview(memory)[:size]
+
+
+def allocate_staging(size: int) -> memoryview:
+    """Return memory that forked loader workers do not inherit, so reusing it copies no pages."""
+    return allocate(size, inheritable=False)
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy bytes, without holding the GIL if there are many."""
+    if len(source) < _LARGE_COPY_BYTES:
+        target[:] = source
+    else:
+        np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+class BufferPool:
+    """Chunk buffers, kept from save to save because touching fresh pages costs more than a copy."""
+
+    def __init__(self) -> None:
+        self._kind: tuple[Allocator, int] = (allocate_staging, 0)
+        self._free: list[memoryview] = []
+
+    def prepare(self, allocator: Allocator, size: int) -> None:
+        """Say which buffers the next save needs. Any others are freed."""
+        if (allocator, size) != self._kind:
+            self._kind, self._free = (allocator, size), []
+
+    def take(self) -> memoryview:
+        """Return a buffer, which holds whatever it last held."""
+        allocator, size = self._kind
+        return self._free.pop() if self._free else allocator(size)
+
+    def give(self, buffer: memoryview) -> None:
+        """Hand a buffer back. Any thread may."""
+        self._free.append(buffer)
+
+    def clear(self) -> None:
+        """Free the buffers that are not in use."""
+        self._free = []

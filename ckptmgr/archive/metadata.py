@@ -1,0 +1,61 @@
+"""The JSON record that says what a file is, without unpickling it."""
+
+import json
+import secrets
+from datetime import UTC, datetime
+from functools import partial
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ckptmgr.errors import CheckpointError, DamagedError
+
+FORMAT_VERSION = 1
+RECORD = "ckptmgr.json"
+
+
+class _Frozen(BaseModel):
+    # JSON has no NaN or infinity, so they are written as strings.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Ranking(_Frozen):
+    """How the run ranks checkpoints, and its record score, which may outlive its checkpoint."""
+
+    metric: str
+    mode: str
+    record: float | None
+
+
+class Origin(_Frozen):
+    """The outside checkpoint that a run began from."""
+
+    location: str
+    write_id: str | None
+
+
+class Metadata(_Frozen):
+    """The contents of `ckptmgr.json`. Keys that this version does not know are ignored."""
+
+    format: int = FORMAT_VERSION
+    number: int | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    ranking: Ranking | None = None
+    time: datetime = Field(default_factory=partial(datetime.now, UTC))
+    write_id: str = Field(default_factory=partial(secrets.token_hex, 16))
+    origin: Origin | None = None
+    world_size: int = 1
+    versions: dict[str, str] = Field(default_factory=dict)
+
+
+def parse_metadata(data: memoryview, location: str) -> Metadata:
+    """Return the metadata in a verified record."""
+    try:
+        values = json.loads(bytes(data))
+        if (version := values["format"]) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{location} has format version {version!r}, and this ckptmgr reads version "
+                f"{FORMAT_VERSION}. Upgrade ckptmgr."
+            )
+        return Metadata.model_validate(values)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise DamagedError(f"its record {RECORD} is not valid metadata") from None

@@ -1,0 +1,149 @@
+"""The zip structures (PKWARE's APPNOTE) that a `.pth` file is made of.
+
+We write zip64 always, so that files past 4 GiB or 65,535 records take no path of their own, and
+we put each CRC-32 after its data, so that a file can be streamed.
+"""
+
+import struct
+from typing import NamedTuple
+
+from ckptmgr.errors import DamagedError
+
+ALIGNMENT = 64
+STORED = 0
+
+_LOCAL = struct.Struct("<4s5H3I2H")
+_LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
+_DESCRIPTOR = struct.Struct("<4sI2Q")
+_CENTRAL = struct.Struct("<4s6H3I5H2I")
+_CENTRAL_EXTRA = struct.Struct("<2H3Q")
+_END64 = struct.Struct("<4sQ2H2I4Q")
+_LOCATOR = struct.Struct("<4sIQI")
+_END = struct.Struct("<4s4H2IH")
+
+DESCRIPTOR_SIZE = _DESCRIPTOR.size
+END_SIZE = _END64.size + _LOCATOR.size + _END.size
+
+_VERSION = 45  # zip64
+_FLAGS = 0x0808  # UTF-8 names; the CRC follows the data
+_DATE = 0x21  # 1980-01-01, the format's first day
+_SEE_ZIP64 = 0xFFFFFFFF
+
+
+class Entry(NamedTuple):
+    """One record as the central directory lists it. `offset` is that of its local header."""
+
+    name: bytes
+    offset: int
+    size: int
+    crc: int
+    method: int = STORED
+
+
+def data_offset(name: bytes, offset: int) -> int:
+    """Return where the data begins for a record that we write at `offset`."""
+    return -(-(offset + _LOCAL.size + len(name) + _LOCAL_EXTRA.size) // ALIGNMENT) * ALIGNMENT
+
+
+def local_header(name: bytes, offset: int) -> bytes:
+    """Return the bytes from `offset` up to the record's aligned data."""
+    extra = data_offset(name, offset) - offset - _LOCAL.size - len(name)
+    padding = extra - _LOCAL_EXTRA.size
+    fields = (_VERSION, _FLAGS, STORED, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64, len(name), extra)
+    header = _LOCAL.pack(b"PK\3\4", *fields)
+    return header + name + _LOCAL_EXTRA.pack(1, 16, 0, 0, b"FB", padding) + bytes(padding)
+
+
+def descriptor(size: int, crc: int) -> bytes:
+    """Return the bytes that follow a record's data."""
+    return _DESCRIPTOR.pack(b"PK\7\10", crc, size, size)
+
+
+def central_size(name: bytes) -> int:
+    """Return the length of a record's entry in the directories that we write."""
+    return _CENTRAL.size + len(name) + _CENTRAL_EXTRA.size
+
+
+def directory(entries: list[Entry], offset: int) -> bytes:
+    """Return the central directory that starts at `offset`, and the end records."""
+    parts = []
+    for name, start, size, crc, method in entries:
+        fields = (_VERSION, _VERSION, _FLAGS, method, 0, _DATE, crc, _SEE_ZIP64, _SEE_ZIP64)
+        lengths = (len(name), _CENTRAL_EXTRA.size, 0)
+        header = _CENTRAL.pack(b"PK\1\2", *fields, *lengths, 0, 0, 0, _SEE_ZIP64)
+        parts += [header, name, _CENTRAL_EXTRA.pack(1, 24, size, size, start)]
+    length, count = sum(map(len, parts)), len(entries)
+    parts += [
+        _END64.pack(
+            b"PK\6\6", _END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, length, offset
+        ),
+        _LOCATOR.pack(b"PK\6\7", 0, offset + length, 1),
+        _END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0),
+    ]
+    return b"".join(parts)
+
+
+def parse_end(tail: bytes, file_size: int) -> tuple[int, int, int]:
+    """Return the directory's offset, length and entry count, from a file's last bytes."""
+    position = tail.rfind(b"PK\5\6", 0, max(len(tail) - _END.size + 4, 0))
+    if position < 0:
+        raise DamagedError("it does not end in a zip directory: cut short, or not a checkpoint")
+    count, length, offset, comment = _END.unpack_from(tail, position)[4:]
+    if position + _END.size + comment != len(tail):
+        raise DamagedError("its zip directory is not at its end: cut short, or added to")
+    position64 = position - _LOCATOR.size - _END64.size
+    if position64 >= 0 and tail.startswith(b"PK\6\7", position - _LOCATOR.size):
+        position = position64
+        if not tail.startswith(b"PK\6\6", position):
+            raise DamagedError("its zip64 end record is broken")
+        count, length, offset = _END64.unpack_from(tail, position)[7:]
+    if offset + length != file_size - len(tail) + position or count * _CENTRAL.size > length:
+        raise DamagedError("its zip directory does not fit the file's size")
+    return offset, length, count
+
+
+def parse_directory(data: bytes, count: int) -> list[Entry]:
+    """Return the `count` entries that make up `data`."""
+    entries, position = [], 0
+    try:
+        for _ in range(count):
+            fields = _CENTRAL.unpack_from(data, position)
+            if fields[0] != b"PK\1\2":
+                raise DamagedError("its zip directory is broken")
+            name_length, extra_length, comment_length = fields[10:13]
+            name_end = position + _CENTRAL.size + name_length
+            numbers = [fields[9], fields[8], fields[16]]
+            if _SEE_ZIP64 in numbers:
+                numbers = _widen(numbers, data[name_end : name_end + extra_length])
+            size, stored_size, offset = numbers
+            if fields[4] == STORED and size != stored_size:
+                raise DamagedError("its zip directory gives one record two sizes")
+            name = data[position + _CENTRAL.size : name_end]
+            entries.append(Entry(name, offset, stored_size, fields[7], fields[4]))
+            position = name_end + extra_length + comment_length
+    except struct.error:
+        raise DamagedError("its zip directory is cut short") from None
+    if position != len(data):
+        raise DamagedError("its zip directory does not match its count of records")
+    return entries
+
+
+def _widen(numbers: list[int], extra: bytes) -> list[int]:
+    while True:
+        tag, length = struct.unpack_from("<2H", extra)
+        if tag == 1:
+            wide = iter(struct.unpack_from(f"<{numbers.count(_SEE_ZIP64)}Q", extra, 4))
+            return [next(wide) if number == _SEE_ZIP64 else number for number in numbers]
+        extra = extra[4 + length :]
+
+
+def find_data(entry: Entry, region: memoryview) -> int:
+    """Return where the data starts in `region`, the bytes from a record's header to the next."""
+    if len(region) >= _LOCAL.size:
+        signature, _, _, method, *_, name_length, extra_length = _LOCAL.unpack_from(region)
+        name = region[_LOCAL.size : _LOCAL.size + name_length]
+        start = _LOCAL.size + name_length + extra_length
+        agrees = signature == b"PK\3\4" and method == entry.method and name == entry.name
+        if agrees and start + entry.size <= len(region):
+            return int(start)
+    raise DamagedError(f"the header of record {entry.name.decode(errors='replace')!r} is broken")

@@ -1,0 +1,101 @@
+"""A manager's directory and policy, as an object or a file."""
+
+import codecs
+import json
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import Field, field_validator, model_validator
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.policy import Every, Keep
+from ckptmgr.settings import AnyCase, NotBool, Settings
+
+DEFAULT_TIMEOUT_S = 1800.0
+
+
+class CheckpointConfig(Settings):
+    """The directory and policy of a `CheckpointManager`, whose keywords these fields mirror."""
+
+    directory: str = Field(min_length=1)
+    keep: Keep = Keep()
+    every: Every = Every()
+    async_save: bool = False
+    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    write_on: Annotated[Literal["main", "node"], AnyCase] = "main"
+    timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("directory", mode="before")
+    @classmethod
+    def _path_to_text(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("timeout", mode="before")
+    @classmethod
+    def _timedelta_to_seconds(cls, value: object) -> object:
+        return value.total_seconds() if isinstance(value, timedelta) else value
+
+    @model_validator(mode="after")
+    def _best_needs_a_metric(self) -> Self:
+        if self.every.best and not self.keep.metric:
+            raise ValueError("Every(best=True) needs a metric: add keep=Keep(metric='val_loss')")
+        return self
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".yaml": yaml.safe_load,
+    ".yml": yaml.safe_load,
+    ".json": json.loads,
+}
+
+
+def read_config(
+    source: CheckpointConfig | Mapping[str, Any] | str | os.PathLike[str],
+) -> CheckpointConfig:
+    """Return the config that an object, a mapping, or a TOML, YAML or JSON file holds."""
+    if isinstance(source, CheckpointConfig):
+        return source
+    if isinstance(source, Mapping):
+        return CheckpointConfig(**{str(key): value for key, value in source.items()})
+    if not isinstance(source, str | os.PathLike):
+        raise CheckpointError(
+            f"Expected a CheckpointConfig, a mapping or a file's path, got {type(source).__name__}."
+        )
+    path = Path(source).expanduser()
+    try:
+        return read_config(_parse(path))
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot use the config file {path}. {error}") from None
+
+
+def _parse(path: Path) -> Mapping[str, Any]:
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise CheckpointError(f"Its name must end in one of {', '.join(_PARSERS)}.")
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = parse(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"Byte {error.start} is not UTF-8: save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may be a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise CheckpointError(f"Line {line}: {error.problem}.") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise CheckpointError(f"{error}.") from None
+    if not isinstance(values, Mapping):
+        raise CheckpointError("It must hold keys and values, `directory` at the least.")
+    return values

@@ -1,0 +1,1 @@
+"""Live objects to plain data and bytes, and back."""

@@ -1,0 +1,195 @@
+"""Modules and their moving averages, saved under the bare model's keys."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ckptmgr.state.holder import About, Holder, Misfit, listing, own_copy
+from ckptmgr.state.plain import revive
+
+# By name, because importing some of these classes takes seconds.
+_WRAPPED_ATTRIBUTE = {
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
+        "_checkpoint_wrapped_module"
+    ),
+}
+_wrapped_attribute_by_type: dict[type, str | None] = {}
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside any stack of DDP, DataParallel, compile and checkpoint wrappers."""
+    kind = type(module)
+    if kind not in _wrapped_attribute_by_type:
+        found = (_WRAPPED_ATTRIBUTE.get(f"{c.__module__}.{c.__name__}") for c in kind.__mro__)
+        _wrapped_attribute_by_type[kind] = next(filter(None, found), None)
+    attribute = _wrapped_attribute_by_type[kind]
+    return unwrap(getattr(module, attribute)) if attribute else module
+
+
+@contextmanager
+def bare(module: nn.Module) -> Iterator[nn.Module]:
+    """Take the wrappers out of a module tree for a moment, at any depth.
+
+    Editing keys instead would mistake a child that is really called `module`.
+    """
+    root = unwrap(module)
+    swapped, pending, seen = [], [root], {id(root)}
+    try:
+        while pending:
+            children = pending.pop()._modules
+            for name, child in list(children.items()):
+                if child is None:
+                    continue
+                if (inner := unwrap(child)) is not child:
+                    swapped.append((children, name, child))
+                    children[name] = inner
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
+        yield root
+    finally:
+        for children, name, child in swapped:
+            children[name] = child
+
+
+class ModuleHolder(Holder):
+    """A module, however it is wrapped."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def capture(self) -> Any:
+        with bare(self._module) as module:
+            return module.state_dict()
+
+    def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
+        with bare(self._module) as module:
+            return list(module.named_parameters())
+
+    def prepare(self, saved: Any, about: About) -> Callable[[], object]:
+        if not isinstance(saved, Mapping):
+            raise Misfit(f"expected a state dict, found a {type(saved).__name__}")
+        with bare(self._module) as module:
+            live = module.state_dict(keep_vars=True)
+            saved = revive(saved, about.get("types", []), live)
+            _check_ties(live, saved)
+            # A strict load that raises has already changed the module, so it must not be the check.
+            if (differences := _differences(live, saved)) and not _rehearse(module, saved):
+                raise Misfit("; ".join(differences))
+
+        def load() -> None:
+            with bare(self._module) as module:
+                module.load_state_dict(saved)
+
+        return load
+
+
+class AverageHolder(ModuleHolder):
+    """An `AveragedModel` or timm-style wrapper: its copy of the model, and its own counters."""
+
+    def __init__(self, wrapper: object, average: nn.Module) -> None:
+        super().__init__(average)
+        self._wrapper = wrapper
+
+    def describe(self) -> dict[str, Any]:
+        return {"counters": self._counters()}
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self._counters().items() if type(value) is int}
+
+    def prepare(self, saved: Any, about: About) -> Callable[[], object]:
+        live = self._counters()
+        counters = about.get("counters", {})
+        load_weights = super().prepare(saved, about)
+        counters = own_copy({name: counters[name] for name in live if name in counters}, [], live)
+
+        def load() -> None:
+            load_weights()
+            for name, value in counters.items():
+                if isinstance(value, torch.Tensor) and isinstance(live[name], torch.Tensor):
+                    live[name].detach().copy_(value)
+                else:
+                    setattr(self._wrapper, name, value)
+
+        return load
+
+    def _counters(self) -> dict[str, Any]:
+        attributes = vars(self._wrapper)
+        found = {**attributes, **attributes.get("_buffers", {})}
+        return {k: v for k, v in found.items() if type(v) is int or isinstance(v, torch.Tensor)}
+
+
+def average_in(wrapper: object, model: object) -> nn.Module | None:
+    """Return the copy of the model that a timm-style wrapper holds, if `wrapper` is one."""
+    if isinstance(model, nn.Module) and type(wrapper) is type(unwrap(model)):
+        return None
+    for attribute in ("ema", "module"):
+        if isinstance(inner := getattr(wrapper, attribute, None), nn.Module):
+            # A module with weights outside that child is a model in its own right.
+            inside = set(inner.parameters())
+            if not isinstance(wrapper, nn.Module) or inside.issuperset(wrapper.parameters()):
+                return inner
+    return None
+
+
+def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    shapes = []
+    for key, tensor in live.items():
+        if isinstance(tensor, torch.Tensor) and key in saved and not key.endswith("_extra_state"):
+            wanted = "a lazy tensor" if is_lazy(tensor) else tuple(tensor.shape)
+            found = saved[key]
+            found = tuple(found.shape) if isinstance(found, torch.Tensor) else type(found).__name__
+            if wanted != found:
+                shapes.append(f"{key} is {found} in the file and {wanted} here")
+            elif tensor.layout != saved[key].layout or tensor.is_meta:
+                here = "on the meta device" if tensor.is_meta else tensor.layout
+                shapes.append(f"{key} is {saved[key].layout} in the file and {here} here")
+    groups = {
+        "the file lacks ": [key for key in live if key not in saved],
+        "the module lacks ": [key for key in saved if key not in live],
+        "": shapes,
+    }
+    return [label + listing(items) for label, items in groups.items() if items]
+
+
+def _check_ties(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    first_key: dict[int, str] = {}
+    for key, tensor in live.items():
+        if isinstance(tensor, torch.Tensor) and isinstance(value := saved.get(key), torch.Tensor):
+            twin = first_key.setdefault(id(tensor), key)
+            if twin != key and not _same(saved[twin], value):
+                raise Misfit(f"{twin} and {key} are tied here, but differ in the file")
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.layout is not torch.strided or first.is_set_to(second):
+        return True
+    return first.shape == second.shape and torch.equal(first, second)
+
+
+def _rehearse(module: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Tell whether a blank twin loads `saved`, as lazy layers, observers and load hooks may."""
+    blanks: dict[int, Any] = {}
+    for part in module.modules():
+        for tensor in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
+            if isinstance(tensor, torch.Tensor) and not is_lazy(tensor):
+                if tensor.is_meta:  # it would accept the load and keep nothing
+                    return False
+                blank = torch.empty_like(tensor, device="cpu")
+                is_parameter = isinstance(tensor, nn.Parameter)
+                blanks[id(tensor)] = nn.Parameter(blank, False) if is_parameter else blank
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            copy.deepcopy(module, blanks).load_state_dict(saved)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,206 @@
+"""The objects that a manager carries: which holder each gets, and their place in the file."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.state.args import record_args
+from ckptmgr.state.holder import Holder, listing
+from ckptmgr.state.modules import AverageHolder, ModuleHolder, average_in, unwrap
+from ckptmgr.state.objects import (
+    IN_PLACE_TYPES,
+    InPlaceHolder,
+    ScalerHolder,
+    SchedulerHolder,
+    StatefulHolder,
+)
+from ckptmgr.state.optimizers import OptimizerHolder
+from ckptmgr.state.plain import map_tensors, to_plain
+from ckptmgr.state.rng import GENERATOR_TYPES, GeneratorHolder, GlobalRngHolder
+
+EXTRAS = "ckptmgr"
+RNG = "rng"
+KEYWORDS = ("model", "optimizer", "scheduler", "scaler", "loss_balancer", "model_ema")
+FILE_KEYS = {"scheduler": "lr_scheduler"}
+RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", EXTRAS, RNG}
+
+_SHARDED = {"FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"}
+
+
+class Registry:
+    """Holders by name: `shared` are equal on all ranks, and `per_rank` are not."""
+
+    def __init__(
+        self,
+        keywords: Mapping[str, object],
+        state: Mapping[str, object] | None,
+        rank_state: Mapping[str, object] | None,
+        args: object,
+    ) -> None:
+        self._model = keywords.get("model")
+        self.shared = {
+            name: self._hold(name, value) for name, value in keywords.items() if value is not None
+        }
+        self.per_rank: dict[str, Holder] = {}
+        self._register("state", state, self.shared)
+        self._register("rank_state", rank_state, self.per_rank)
+        self.per_rank[RNG] = GlobalRngHolder(self.device)  # last: other loads may draw from it
+        self._args = args
+        if args is not None:
+            record_args(args)
+        # As the script built them, or as the run's first launch did once it has resumed.
+        self.initial_settings = {name: settings(holder) for name, holder in self.holders.items()}
+
+    @property
+    def holders(self) -> dict[str, Holder]:
+        """Every holder, in the order of loading."""
+        return self.shared | self.per_rank
+
+    def capture_rank(self) -> dict[str, Any]:
+        """Return this rank's own state as plain data."""
+        values, about = self._capture(self.per_rank)
+        return {"state": values, "about": about}
+
+    def capture_shared(self, number: int) -> dict[str, Any]:
+        """Return the file's dict, with `["ckptmgr"]["ranks"]` still to be filled."""
+        values, about = self._capture(self.shared)
+        data = {FILE_KEYS.get(name, name): value for name, value in values.items()}
+        data["epoch"] = number
+        if self._args is not None:
+            data["args"] = record_args(self._args)
+        data[EXTRAS] = {"about": about, "ranks": []}
+        return data
+
+    def device(self) -> torch.device | None:
+        """Return the accelerator that this process trains on, without starting one."""
+        if torch.accelerator.device_count():
+            for _, tensor in self._parameters():
+                if not (tensor.is_cpu or tensor.is_meta):
+                    return tensor.device
+        if torch.cuda.is_initialized():
+            return torch.device("cuda", torch.cuda.current_device())
+        return None
+
+    def _capture(self, holders: Mapping[str, Holder]) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, about = {}, {}
+        for name, holder in holders.items():
+            try:
+                state = holder.capture()
+            except Exception as error:
+                raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
+            values[name], notes = to_plain(state, name)
+            about[name] = to_plain(holder.describe(), name)[0]
+            about[name] |= {"types": notes, "settings": self.initial_settings[name]}
+        return values, about
+
+    def _parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
+        for name, holder in self.holders.items():
+            if not isinstance(holder, AverageHolder) and name != "model_ema":
+                yield from ((f"{name}.{key}", tensor) for key, tensor in holder.parameters())
+
+    def _parameter_names(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in reversed(list(self._parameters()))}
+
+    def _register(self, keyword: str, objects: object, into: dict[str, Holder]) -> None:
+        if objects is None:
+            return
+        if not isinstance(objects, Mapping):
+            raise CheckpointError(
+                f"{keyword} must map names to objects, as in {keyword}={{'loader': loader}}; "
+                f"got a {type(objects).__name__}."
+            )
+        for name, value in objects.items():
+            if not isinstance(name, str) or name in RESERVED or name in self.shared:
+                raise CheckpointError(
+                    f"{keyword} cannot use the name {name!r}. Pick a string that is not in use and "
+                    f"is none of {listing(sorted(RESERVED), len(RESERVED))}."
+                )
+            into[name] = self._hold(name, value)
+
+    def _hold(self, name: str, value: Any) -> Holder:
+        _refuse_sharded(name, value)
+        if isinstance(value, nn.Module):
+            value = unwrap(value)
+        if isinstance(value, AveragedModel):
+            return AverageHolder(value, value.module)
+        if name == "model_ema" and (average := average_in(value, self._model)) is not None:
+            return AverageHolder(value, average)
+        if isinstance(value, nn.Module):
+            return ModuleHolder(value)
+        if name == "model":
+            raise CheckpointError(f"model must be a torch.nn.Module, not a {type(value).__name__}.")
+        if isinstance(value, torch.optim.Optimizer):
+            return OptimizerHolder(value, self._parameter_names)
+        if _is_stateful(value):
+            if name == "scheduler" or isinstance(value, LRScheduler):
+                return SchedulerHolder(value)
+            if name == "scaler" or isinstance(value, torch.amp.GradScaler):
+                return ScalerHolder(value)
+            return StatefulHolder(value)
+        if name in KEYWORDS:
+            raise CheckpointError(
+                f"{name} must be an object with state_dict and load_state_dict, not "
+                f"{_describe(value)}. Register several under names of their own in state={{...}}."
+            )
+        if isinstance(value, GENERATOR_TYPES):
+            return GeneratorHolder(value)
+        if isinstance(value, IN_PLACE_TYPES):
+            to_plain(value, name)  # refuse it now, not at the first save
+            return InPlaceHolder(value)
+        raise CheckpointError(
+            f"{name!r} is {_describe(value)}, which resume() cannot change in place. Put it in a "
+            f"dict, as in {{'progress': {{{name!r}: ...}}}}, or give it state_dict and "
+            "load_state_dict."
+        )
+
+
+def unowned_parameters(data: Mapping[str, Any]) -> list[str]:
+    """Return a warning for each optimizer in a file's dict that trains what nobody saves."""
+    return [
+        f"{name} holds {count} parameters that no registered module owns, so their values are not "
+        "saved. Register their module, for example in state={...}."
+        for name, about in data[EXTRAS]["about"].items()
+        if (count := sum(group.count(None) for group in about.get("names", ())))
+    ]
+
+
+def settings(holder: Holder) -> dict[str, Any]:
+    """Return a holder's settings as plain values that compare with `==`."""
+    values = {}
+    for key, value in holder.settings().items():
+        try:
+            plain = to_plain(value, key)[0]
+        except CheckpointError:  # the save reports it, with its whole path
+            continue
+        values[key] = map_tensors(plain, None, lambda tensor, _: tensor.tolist())
+    return values
+
+
+def _is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def _describe(value: object) -> str:
+    return (
+        f"the class {value.__name__}"
+        if isinstance(value, type)
+        else f"a bare {type(value).__name__}"
+    )
+
+
+def _refuse_sharded(name: str, value: object) -> None:
+    if not any(f"torch.distributed.{part}" in sys.modules for part in ("fsdp", "optim")):
+        return
+    for part in value.modules() if isinstance(value, nn.Module) else [value]:
+        if kinds := _SHARDED.intersection(kind.__name__ for kind in type(part).__mro__):
+            raise CheckpointError(
+                f"{name} is sharded ({kinds.pop()}), which ckptmgr does not support: one shard "
+                "would pass for the whole. Use DDP, or torch.distributed.checkpoint."
+            )

@@ -1,0 +1,294 @@
+"""The facade: one object that owns a run's save and resume policy."""
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+
+from ckptmgr.catalog import CheckpointInfo
+from ckptmgr.catalog.history import History
+from ckptmgr.catalog.listing import checkpoints_in
+from ckptmgr.config import CheckpointConfig, read_config
+from ckptmgr.errors import CheckpointError, log
+from ckptmgr.policy import Every, Keep, ranked
+from ckptmgr.ranks import Team
+from ckptmgr.resuming import Resume, Source
+from ckptmgr.run import Progress, Run
+from ckptmgr.saving import Saver
+from ckptmgr.schedule import Schedule
+from ckptmgr.state.registry import Registry
+from ckptmgr.state.restore import check_names
+from ckptmgr.storage import Location, open_folder
+
+
+class CheckpointManager:
+    """Saves and resumes one training run, on one process or under `torchrun`.
+
+    N is the 0-based index of the last finished epoch or step. Every rank makes every call, bar
+    `checkpoints` and `best`; rank 0's directory, metrics and clock count. Building a manager
+    writes nothing.
+
+    Args:
+        directory: The run's folder, as a path or fsspec URL.
+        model: A module, bare or inside DDP, DataParallel, compile or checkpoint wrappers.
+        optimizer: Anything with `state_dict` and `load_state_dict`.
+        scheduler: Likewise.
+        scaler: Likewise.
+        loss_balancer: Likewise.
+        model_ema: A module, an `AveragedModel`, or a wrapper with its copy in `.ema` or `.module`.
+        state: Further objects by name, equal on all ranks. Containers, tensors and generators are
+            restored in place.
+        rank_state: Objects that differ by rank. The global random streams are always included.
+        args: The run's settings. They are recorded with secrets masked, and never restored.
+        keep: Which checkpoints to keep. By default, all.
+        every: When `maybe_save` saves. By default, never.
+        async_save: Return from `save` once the state is copied, and write in the background.
+        storage_options: For the remote filesystem. On S3: `endpoint_url`, `key`, `secret`,
+            `token`, `profile`, `client_kwargs` and `config_kwargs`.
+        write_on: `"main"` for rank 0, or `"node"` for each node's first rank and its own disk.
+        process_group: The ranks that share this manager. By default, all.
+        solo: Act alone, though this process is part of a distributed job.
+        timeout: Seconds to wait for a rank that does not arrive; 1800 by default. A rank that is
+            at work inside a call never times out.
+    """
+
+    def __init__(
+        self,
+        directory: Location,
+        *,
+        model: torch.nn.Module | None = None,
+        optimizer: object = None,
+        scheduler: object = None,
+        scaler: object = None,
+        loss_balancer: object = None,
+        model_ema: object = None,
+        state: Mapping[str, object] | None = None,
+        rank_state: Mapping[str, object] | None = None,
+        args: object = None,
+        keep: Keep | None = None,
+        every: Every | None = None,
+        async_save: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        write_on: Literal["main", "node"] = "main",
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        solo: bool = False,
+        timeout: float | timedelta | None = None,
+    ) -> None:
+        config = read_config(
+            {
+                "directory": directory,
+                "keep": keep,
+                "every": every,
+                "async_save": async_save,
+                "storage_options": storage_options,
+                "write_on": write_on,
+                "timeout": timeout,
+            }
+        )
+        keywords = {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": scheduler,
+            "scaler": scaler,
+            "loss_balancer": loss_balancer,
+            "model_ema": model_ema,
+        }
+        self._run = Run(
+            config,
+            History(open_folder(config.directory, config.storage_options)),
+            Registry(keywords, state, rank_state, args),
+            Team(process_group, solo, config.timeout, per_node=config.write_on == "node"),
+        )
+        self._saver = Saver(self._run)
+        self._schedule = Schedule(self._run, self._saver)
+        self._stop_threads = weakref.finalize(self, self._schedule.stop)
+        self._resumed_from: CheckpointInfo | None = None
+        self._closed = False
+
+    @classmethod
+    def from_config(
+        cls,
+        config: CheckpointConfig | Mapping[str, Any] | str | os.PathLike[str],
+        /,
+        **keywords: Any,
+    ) -> Self:
+        """Build a manager from a `CheckpointConfig`, a mapping, or a TOML, YAML or JSON file.
+
+        `keywords` are the constructor's: the objects to carry, and any setting to override.
+        """
+        return cls(**(dict(read_config(config)) | keywords))
+
+    @property
+    def resumed_from(self) -> CheckpointInfo | None:
+        """The checkpoint that was restored, or None."""
+        return self._resumed_from
+
+    def save(
+        self, n: int, *, metrics: Mapping[str, Any] | None = None, name: str | None = None
+    ) -> str:
+        """Write `checkpoint-{n}.pth`, apply `keep`, and return the file's location.
+
+        The file is durable on return, unless `async_save` is on. With `name` it is
+        `checkpoint-{name}.pth`, which replaces its namesake, and is never pruned or auto-resumed.
+
+        Raises:
+            ConflictError: If the folder holds a history that this save would not extend.
+        """
+        self._require_open()
+        return self._saver.save(_check_number(n), metrics, name)
+
+    def maybe_save(self, n: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
+        """Save if `every` says so, and tell whether it did. `n` must rise from call to call."""
+        self._require_open()
+        number = _check_number(n)
+        if due := self._schedule.is_due(number, metrics):
+            self._saver.save(number, metrics, None)
+        return due
+
+    def resume(
+        self, source: Source = None, *, skip: Iterable[str] = (), allow_missing: Iterable[str] = ()
+    ) -> int:
+        """Restore all state, and return the next N: 0 for a new run.
+
+        Args:
+            source: A number, `CheckpointInfo`, path or URL. By default, or given `""`, the newest
+                good checkpoint. If the run already descends from an outside source, it continues
+                from its own newest checkpoint, so a requeued job can run the same command.
+            skip: Names of objects to leave as they are; `"rng"` is the global random streams.
+            allow_missing: Names of objects that the file need not have.
+
+        Raises:
+            NotFoundError: If `source` does not exist.
+            DamagedError: If `source` is damaged, or every checkpoint in the folder is.
+            MismatchError: If the checkpoint does not fit the objects, which are left unchanged.
+        """
+        registry = self._run.registry
+        skipped = check_names(registry, "skip", skip)
+        optional = check_names(registry, "allow_missing", allow_missing)
+        resume = Resume(self._run, self._begin("resume()"))
+        start = self._note(resume.restore(source, skipped, optional))
+        resume.warn_if_forked()
+        return start
+
+    def rollback(self, n: int) -> int:
+        """Resume checkpoint `n`, move the later ones into a subfolder, and return the next N.
+
+        Nothing moves unless `n` loads.
+        """
+        number = _check_number(n)
+        call = self._begin(f"rollback({number})")
+        start = self._note(Resume(self._run, call).restore(number, (), ()))
+        self._set_aside(call, above=number)
+        return start
+
+    def restart(self) -> None:
+        """Move every checkpoint into a subfolder, so that a new run can begin in the folder."""
+        self._set_aside(self._begin("restart()"), above=None)
+        self._run.history.adopt({}, None)
+        # If an outside source was just resumed, the new run descends from it.
+        progress = self._run.progress
+        if progress.number is not None:
+            progress, self._resumed_from = Progress(), None
+        self._run.advance(progress)
+        self._schedule.latest = None
+
+    def checkpoints(self) -> list[CheckpointInfo]:
+        """Return the numbered checkpoints that are committed so far, in rising order."""
+        return checkpoints_in(self._run.history.folder)
+
+    def best(self) -> CheckpointInfo | None:
+        """Return the best committed checkpoint by `keep`'s metric, or None if none has a score."""
+        keep = self._run.config.keep
+        if keep.metric is None:
+            raise CheckpointError("best() needs a metric: pass keep=Keep(metric='val_loss').")
+        infos = {info.number: info for info in self.checkpoints()}
+        order = ranked(keep, {number: info.metrics for number, info in infos.items()})
+        return infos[order[0]] if order else None
+
+    def wait(self) -> None:
+        """Wait until the last save is durable, and raise its error if it failed."""
+        if not self._closed:
+            self._begin("wait()")
+
+    def close(self) -> None:
+        """Wait as `wait` does, then free the buffers. Closing twice is harmless."""
+        try:
+            if not self._closed and self._run.team.joined:
+                self._begin("close()")
+        finally:
+            self._release()
+
+    def finish(self) -> None:
+        """End training: save the last N given to `maybe_save` if it is unsaved, wait, and close.
+
+        If that fails, the manager stays open, so the call can be tried again.
+        """
+        if self._closed or not self._run.team.joined:
+            return self._release()
+        self._begin("finish()")
+        latest, saved = self._schedule.latest, self._run.progress.number
+        if latest is not None and (saved is None or saved < latest[0]):
+            self._saver.save(*latest, None)
+            self._begin("finish()")
+        return self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            return self.close()
+        # The other ranks may never come, so this waits for none of them.
+        try:
+            self._saver.background.wait()
+        except Exception:  # it has been logged, and must not hide the error that is on its way
+            if isinstance(error, SystemExit) and not error.code:
+                raise
+        finally:
+            self._release()
+        return None
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise CheckpointError("This manager is closed. Build a new one, and call resume().")
+
+    def _begin(self, call: str) -> str:
+        """Meet the other ranks, with no save in flight."""
+        self._require_open()
+        self._saver.settle(call)
+        return call
+
+    def _note(self, info: CheckpointInfo | None) -> int:
+        self._resumed_from, self._schedule.latest = info, None
+        if info is None:
+            return 0
+        if self._run.team.rank == 0:
+            log.info("Resumed %s (%.1f MB).", info.path, info.size / 1e6)
+        return info.number + 1
+
+    def _set_aside(self, call: str, above: int | None) -> None:
+        team, history = self._run.team, self._run.history
+        team.agree(call, lambda: history.set_aside(above) if team.writes else None)
+
+    def _release(self) -> None:
+        self._closed = True
+        self._stop_threads()
+        self._saver.release()
+
+
+def _check_number(n: int) -> int:
+    with suppress(TypeError):
+        if not isinstance(n, bool) and (number := operator.index(n)) >= 0:
+            return number
+    raise CheckpointError(f"N must be the 0-based index of a finished epoch or step, not {n!r}.")

@@ -1,0 +1,150 @@
+"""The ranks that share one manager: who writes, and how all come to the same outcome."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from ckptmgr.archive.buffers import allocate
+from ckptmgr.archive.reader import Contents
+from ckptmgr.errors import CheckpointError, RankError, log
+from ckptmgr.ranks.channel import Channel
+
+T = TypeVar("T")
+
+_BROADCAST_BYTES = 64 << 20
+
+# Managers on one group share a channel, so they need no names to find each other by.
+_channels: WeakKeyDictionary[Any, Channel] = WeakKeyDictionary()
+
+
+class Team:
+    """A team of one until its first meeting, so a manager may be built before its process group."""
+
+    def __init__(self, group: Any, solo: bool, timeout_s: float, per_node: bool) -> None:
+        if solo and group is not None:
+            raise CheckpointError("Pass solo=True or a process_group, not both.")
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise CheckpointError(
+                f"process_group must be a ProcessGroup that this rank belongs to, not {group!r}."
+            )
+        self._group, self._solo, self._per_node = group, solo, per_node
+        self.timeout_s = timeout_s
+        self.channel: Channel | None = None
+        self.joined = False
+        self.rank, self.size = 0, 1
+        self.writers = [0]
+
+    @property
+    def writes(self) -> bool:
+        """Whether this rank reads and writes a folder."""
+        return self.rank in self.writers
+
+    def warn(self, message: str) -> None:
+        """Log a warning that every rank has, once."""
+        if self.rank == 0:
+            log.warning("%s", message)
+
+    def agree(
+        self, call: str, work: Callable[[], T | None], *, for_writers: bool = False
+    ) -> dict[int, T]:
+        """Run `work` on every rank, and raise on all if it raised on any.
+
+        Return the results that are not None, by rank; with `for_writers`, only to those.
+        """
+
+        def attempt() -> tuple[T | None, CheckpointError | None]:
+            try:
+                return work(), None
+            except CheckpointError as error:
+                return None, error
+            except Exception as error:
+                failure = CheckpointError(f"{call} failed: {error!r}")
+                failure.__cause__ = error
+                return None, failure
+
+        self.join(call)
+        if self.channel is not None:
+            return self.channel.meet(call, attempt, self.timeout_s, self.writes or not for_writers)
+        result, error = attempt()
+        if error is not None:
+            raise error
+        return {} if result is None else {0: result}
+
+    def broadcast(
+        self, call: str, contents: Contents | None, source: int, device: torch.device | None
+    ) -> Contents:
+        """Return the `contents` that rank `source` read. `device` relays them under NCCL."""
+        if self.channel is None:
+            assert contents is not None
+            return contents
+        layout = ([*map(len, contents.buffers)], contents.places) if contents else None
+        sizes, places = self.agree(call, lambda: layout)[source]
+        received = contents or Contents([], places)
+        relay: list[torch.Tensor] = []
+
+        def make_room() -> None:
+            if contents is None:
+                received.buffers.extend(map(allocate, sizes))
+            if via := self._relay_device(device):
+                relay.append(torch.empty(_BROADCAST_BYTES, dtype=torch.uint8, device=via))
+
+        self.agree(call, make_room)  # all ranks are here and ready, so no collective waits long
+        group: Any = self._group or dist.group.WORLD
+        root = dist.get_global_rank(group, source)
+        try:
+            for buffer in received.buffers:
+                for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_BROADCAST_BYTES):
+                    carrier = relay[0][: len(piece)] if relay else piece
+                    if relay and self.rank == source:
+                        carrier.copy_(piece)
+                    dist.broadcast(carrier, root, group)
+                    if relay and self.rank != source:
+                        piece.copy_(carrier)
+        except RuntimeError as error:
+            raise RankError(f"The broadcast for {call} failed: {error}") from error
+        return received
+
+    def join(self, call: str) -> None:
+        """Find the process group and the writers, once."""
+        if self.joined:
+            return
+        if not self._solo and dist.is_available() and dist.is_initialized():
+            group: Any = self._group or dist.group.WORLD
+            self.rank, self.size = group.rank(), group.size()
+            if self.size > 1:
+                if group not in _channels:
+                    _channels[group] = Channel(group.get_group_store(), self.rank, self.size)
+                self.channel = _channels[group]
+        elif not self._solo and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+            raise CheckpointError(
+                f"This is rank {os.environ['RANK']} of a distributed job, but there is no process "
+                f"group, so every rank would write. Call init_process_group before {call}, and "
+                "finish() before destroy_process_group; or pass solo=True."
+            )
+        if self.channel is not None and self._per_node:
+            nodes = self.channel.meet(call, lambda: (_node(), None), self.timeout_s, listen=True)
+            first_ranks = {node: rank for rank, node in sorted(nodes.items(), reverse=True)}
+            self.writers = sorted(first_ranks.values())
+        self.joined = True
+
+    def _relay_device(self, own: torch.device | None) -> torch.device | None:
+        """Return the device that a group which cannot send host memory sends through."""
+        group: Any = self._group or dist.group.WORLD
+        if "cpu:" in str(dist.get_backend_config(group)):
+            return None
+        if device := group.bound_device_id or own:
+            return torch.device(device)
+        # Guessing would put every rank on GPU 0.
+        raise CheckpointError(
+            "Cannot tell which GPU this rank uses. Call torch.cuda.set_device(local_rank), or move "
+            "the model to its GPU, before resume()."
+        )
+
+
+def _node() -> tuple[str | None, str]:
+    return os.environ.get("GROUP_RANK"), socket.gethostname()

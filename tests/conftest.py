@@ -1,0 +1,66 @@
+import os
+import shutil
+import uuid
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# No test may reach a real account, whatever this machine is set up for.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+
+class Place(NamedTuple):
+    """A folder that does not exist yet."""
+
+    url: str
+    options: dict
+
+
+def pytest_report_header():
+    return f"S3 server: {'MinIO' if MINIO else 'moto, since MinIO was not found'}"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("s3")
+    with s3_server(directory) as endpoint:
+        yield endpoint
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    options = {"endpoint_url": s3_endpoint, "key": KEY, "secret": SECRET}
+    return Place(f"s3://{BUCKET}/{uuid.uuid4().hex}/run [1]*", options)
+
+
+@pytest.fixture
+def s3_client(s3_endpoint):
+    return client_for(s3_endpoint)
+
+
+@pytest.fixture(params=["local", "s3", "memory"])
+def place(request, tmp_path):
+    """Each kind of store, with characters in the path that are special to glob."""
+    if request.param == "s3":
+        return request.getfixturevalue("s3")
+    root = tmp_path if request.param == "local" else f"memory://{uuid.uuid4().hex}"
+    return Place(f"{root}/new/run [1]*", {})

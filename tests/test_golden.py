@@ -1,0 +1,47 @@
+"""Files that released versions wrote. They are never regenerated: add one for each new format."""
+
+import random
+import shutil
+from collections import deque
+
+import numpy as np
+import torch
+from torch.optim.swa_utils import AveragedModel
+
+import ckptmgr
+from tests.helpers import REPO, assert_same
+
+GOLDEN = REPO / "tests/golden"
+
+
+def test_a_format_1_checkpoint_resumes_whole(tmp_path, caplog):
+    shutil.copy(GOLDEN / "format-1/checkpoint-3.pth", tmp_path)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    ema, scaler, box, own = AveragedModel(model), torch.amp.GradScaler("cpu"), {}, {}
+    manager = ckptmgr.CheckpointManager(
+        tmp_path,
+        **{"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler},
+        **{"model_ema": ema, "state": {"box": box}, "rank_state": {"own": own}},
+        keep=ckptmgr.Keep(metric="loss"),
+        every=ckptmgr.Every(best=True),
+    )
+    assert (manager.resume(), manager.resumed_from.metrics, caplog.text) == (4, {"loss": 2.0}, "")
+    assert model.weight.tolist() == ema.module.weight.tolist() == [[0.5, 0.0]]
+    assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1.0, 2.0]]
+    assert (optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (0.25, 1)
+    assert (ema.n_averaged, scaler.get_scale(), own) == (1, 128.0, {"position": 7})
+    assert_same(box, {"recent": deque([np.float32(1)]), "array": np.arange(3, dtype=np.int16)})
+    assert (random.random(), np.random.rand(), torch.rand(1)) == (
+        random.Random(1).random(),
+        np.random.RandomState(2).rand(),
+        torch.rand(1, generator=torch.Generator().manual_seed(3)),
+    )
+    assert not manager.maybe_save(4, metrics={"loss": 1.5})  # the record was 1
+    assert ckptmgr.load(manager.resumed_from.path)["args"].name == "golden"
+
+
+def test_a_format_1_file_from_the_free_save_loads():
+    expected = {"tensor": torch.ones(2, dtype=torch.bfloat16), "array": np.arange(2.0)}
+    assert_same(ckptmgr.load(GOLDEN / "format-1/free.pth"), expected)

@@ -1,0 +1,114 @@
+"""The trials on local disk."""
+
+import shutil
+import statistics
+import time
+import timeit
+from itertools import count
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, OursInBackground
+from benchmarks.measure import evict, memory, rounds, settle
+from ckptmgr import CheckpointManager, Every
+
+
+def save_and_load(results, label, state, name, folder):
+    save, load = BLOCKING[name]
+    folder.mkdir()
+    room = min(2.2 * state.size, state.size + 2.5e9)  # for the page cache and a copy
+    with results.timing(f"Save, {label}", name, room):
+        save(state, folder)
+    evict(folder)
+    probe = state.trained[-1].detach()
+    expected = probe.clone()
+    if not name.startswith("limit"):
+        probe.zero_()
+    settle()
+    before = memory()
+    with results.timing(f"Load, {label}", name, room):
+        load(state, folder)
+    settle()
+    results.add(f"Load, {label}", name, kept=memory() - before)
+    assert torch.equal(probe, expected), f"{name} did not load"
+    shutil.rmtree(folder)
+
+
+def blocking(results, root, repeats):
+    for label, make in (("2 GB", workloads.gpt2), ("small tensors", workloads.small_tensors)):
+        state = make()
+        results.add("sizes", label, bytes=state.size)
+        for name, _ in rounds(BLOCKING, repeats):
+            if label == "2 GB" or not name.startswith("limit"):
+                save_and_load(results, label, state, name, root / "blocking")
+
+
+def growth(results, root, repeats):
+    states = {f"{size} GB": workloads.of_size(size) for size in (0.8, 8)}
+    for label, state in rounds(states, repeats):
+        save_and_load(results, label, state, OURS, root / "growth")
+
+
+def background(results, root, repeats):
+    state = workloads.gpt2()
+    results.add("sizes", "2 GB", bytes=state.size)
+    twins = {key: tensor.clone() for key, tensor in state.tensors().items()}
+
+    def step_s():
+        return timeit.timeit(state.train_step, number=1)
+
+    for name, contender in rounds(BACKGROUND, repeats):
+        settle()
+        before = memory()
+        saver = contender(state, root / "background")
+        until = time.monotonic() + 5
+        while time.monotonic() < until:
+            state.train_step()
+        for task in ("Blocked by the first background save", "Blocked by a later one"):
+            tensors = state.tensors()
+            with results.timing(task, COPY):
+                for key, tensor in tensors.items():
+                    twins[key].copy_(tensor)
+            with results.timing(task, name):
+                saver.start()
+            saver.wait()
+        settle()
+        results.add("Training time lost to a background save", name, peak=memory() - before)
+
+        state.train_step()
+        usual_s = statistics.median(step_s() for _ in range(5))
+        steps, start = 0, time.perf_counter()
+        saver.start()
+        while not saver.done():
+            state.train_step()
+            steps += 1
+        lost_s = time.perf_counter() - start - steps * usual_s
+        results.add("Training time lost to a background save", name, seconds=lost_s)
+        saver.wait()
+        saver.close()
+        del saver
+        shutil.rmtree(root / "background")
+
+
+def hundred_saves(results, root, repeats):
+    state = workloads.gpt2()
+    results.add("sizes", "2 GB", bytes=state.size)
+    settle()
+    before, saver = memory(), OursInBackground(state, root / "hundred")
+    for _ in range(100):
+        saver.start()
+        results.add("memory over 100 saves", OURS, bytes=memory() - before)
+    saver.close()
+    shutil.rmtree(root / "hundred")
+
+
+def idle(results, root, repeats):
+    every = Every(count=10**9, minutes=600)
+    manager, steps = CheckpointManager(root / "idle", every=every, async_save=True), count()
+    metrics = {"loss": torch.ones(())}
+    for _ in range(repeats):
+        total = timeit.timeit(
+            lambda: manager.maybe_save(next(steps), metrics=metrics), number=10**5
+        )
+        results.add("idle maybe_save", OURS, seconds=total / 10**5)

@@ -3,13 +3,20 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: test demo lint wheel-check minio clean
+.PHONY: test demo bench soak lint wheel-check minio clean
 
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
 	$(BIN)/python -m pytest $(ARGS)
 
 demo: $(READY)  ## Train, kill with SIGKILL, restart, and compare with an unbroken run
 	$(BIN)/python examples/demo.py
+
+bench: $(READY) minio  ## Compare with the peers; ARGS may name sections
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(READY) minio  ## Run the reliability trials at full length, and print their figures
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
 
 lint: $(READY)  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

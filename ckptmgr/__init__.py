@@ -7,6 +7,7 @@ from ckptmgr.errors import (
     CheckpointError,
     ConflictError,
     DamagedError,
+    DivergedError,
     MismatchError,
     NotFoundError,
     RankError,
@@ -19,14 +20,17 @@ if TYPE_CHECKING:
     from ckptmgr.files import load, save
     from ckptmgr.manager import CheckpointManager
     from ckptmgr.policy import Every, Keep
+    from ckptmgr.stats import CheckpointStats
 
 __all__ = [
     "CheckpointConfig",
     "CheckpointError",
     "CheckpointInfo",
     "CheckpointManager",
+    "CheckpointStats",
     "ConflictError",
     "DamagedError",
+    "DivergedError",
     "Every",
     "Keep",
     "MismatchError",
@@ -43,6 +47,7 @@ _HOMES = {
     "CheckpointConfig": "config",
     "CheckpointInfo": "catalog",
     "CheckpointManager": "manager",
+    "CheckpointStats": "stats",
     "Every": "policy",
     "Keep": "policy",
     "list_checkpoints": "catalog",

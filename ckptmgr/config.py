@@ -3,8 +3,9 @@
 import codecs
 import json
 import os
+import signal
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -26,8 +27,12 @@ class CheckpointConfig(Settings):
     keep: Keep = Keep()
     every: Every = Every()
     async_save: bool = False
+    mirror: str | None = Field(default=None, min_length=1)
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     write_on: Annotated[Literal["main", "node"], AnyCase] = "main"
+    skip_frozen: bool = False
+    check_finite: bool = True
+    stop_signals: tuple[str, ...] = ()
     timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0)
 
     @model_validator(mode="before")
@@ -37,10 +42,17 @@ class CheckpointConfig(Settings):
             return values
         return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
 
-    @field_validator("directory", mode="before")
+    @field_validator("directory", "mirror", mode="before")
     @classmethod
     def _path_to_text(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("stop_signals", mode="before")
+    @classmethod
+    def _signals_to_names(cls, values: object) -> object:
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            return (_signal_name(values),)
+        return tuple(map(_signal_name, values))
 
     @field_validator("timeout", mode="before")
     @classmethod
@@ -52,6 +64,14 @@ class CheckpointConfig(Settings):
         if self.every.best and not self.keep.metric:
             raise ValueError("Every(best=True) needs a metric: add keep=Keep(metric='val_loss')")
         return self
+
+
+def _signal_name(value: object) -> str:
+    for name, number in signal.Signals.__members__.items():
+        spellings = (name, name.removeprefix("SIG"), str(int(number)))
+        if str(value).upper() in spellings and name not in ("SIGKILL", "SIGSTOP"):
+            return name
+    raise ValueError(f"{value!r} is not a signal that can be caught, as 'SIGTERM' is")
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

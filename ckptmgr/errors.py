@@ -37,6 +37,10 @@ class ConflictError(CheckpointError):
     """A save would overwrite or fork the history that the folder already holds."""
 
 
+class DivergedError(CheckpointError):
+    """A save was refused because parameters hold NaN or infinity, or optimizer state holds NaN."""
+
+
 class RankError(CheckpointError):
     """Another rank never arrived, went silent or made a different call."""
 

@@ -3,7 +3,7 @@
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
@@ -12,19 +12,21 @@ from typing import Any, Literal, Self
 import torch
 
 from ckptmgr.catalog import CheckpointInfo
-from ckptmgr.catalog.history import History
 from ckptmgr.catalog.listing import checkpoints_in
+from ckptmgr.choosing import Source
 from ckptmgr.config import CheckpointConfig, read_config
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError, StorageError, log
 from ckptmgr.policy import Every, Keep, ranked
 from ckptmgr.ranks import Team
-from ckptmgr.resuming import Resume, Source
+from ckptmgr.resuming import Resume
 from ckptmgr.run import Progress, Run
 from ckptmgr.saving import Saver
 from ckptmgr.schedule import Schedule
 from ckptmgr.state.registry import Registry
 from ckptmgr.state.restore import check_names
-from ckptmgr.storage import Location, open_folder
+from ckptmgr.stats import OnStats
+from ckptmgr.stopping import Stopping
+from ckptmgr.storage import Location
 
 
 class CheckpointManager:
@@ -49,9 +51,17 @@ class CheckpointManager:
         keep: Which checkpoints to keep. By default, all.
         every: When `maybe_save` saves. By default, never.
         async_save: Return from `save` once the state is copied, and write in the background.
+        mirror: A second location that receives the checkpoints in the background.
         storage_options: For the remote filesystem. On S3: `endpoint_url`, `key`, `secret`,
             `token`, `profile`, `client_kwargs` and `config_kwargs`.
         write_on: `"main"` for rank 0, or `"node"` for each node's first rank and its own disk.
+        skip_frozen: Leave out frozen parameters that have not changed since `resume`. The script
+            must then load the same base weights before it resumes, or `resume` raises.
+        check_finite: Refuse a save with NaN or infinity in parameters, or NaN in optimizer state.
+        stop_signals: Signals such as `["SIGTERM"]` that make the next `maybe_save` or `save` save
+            durably and set `should_stop`.
+        on_stats: Called on rank 0 with the `CheckpointStats` of each save and resume. For a
+            background save, that happens on the background thread.
         process_group: The ranks that share this manager. By default, all.
         solo: Act alone, though this process is part of a distributed job.
         timeout: Seconds to wait for a rank that does not arrive; 1800 by default. A rank that is
@@ -74,8 +84,13 @@ class CheckpointManager:
         keep: Keep | None = None,
         every: Every | None = None,
         async_save: bool = False,
+        mirror: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         write_on: Literal["main", "node"] = "main",
+        skip_frozen: bool = False,
+        check_finite: bool = True,
+        stop_signals: Iterable[str | int] | None = None,
+        on_stats: OnStats | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         solo: bool = False,
         timeout: float | timedelta | None = None,
@@ -88,6 +103,10 @@ class CheckpointManager:
                 "async_save": async_save,
                 "storage_options": storage_options,
                 "write_on": write_on,
+                "skip_frozen": skip_frozen,
+                "check_finite": check_finite,
+                "mirror": mirror,
+                "stop_signals": stop_signals,
                 "timeout": timeout,
             }
         )
@@ -99,17 +118,17 @@ class CheckpointManager:
             "loss_balancer": loss_balancer,
             "model_ema": model_ema,
         }
-        self._run = Run(
-            config,
-            History(open_folder(config.directory, config.storage_options)),
-            Registry(keywords, state, rank_state, args),
-            Team(process_group, solo, config.timeout, per_node=config.write_on == "node"),
-        )
-        self._saver = Saver(self._run)
-        self._schedule = Schedule(self._run, self._saver)
+        registry = Registry(keywords, state, rank_state, args)
+        team = Team(process_group, solo, config.timeout, per_node=config.write_on == "node")
+        self._run = Run(config, registry, team, on_stats)
+        self._stopping = Stopping(self._run)
+        self._saver = Saver(self._run, self._stopping)
+        self._schedule = Schedule(self._run, self._saver, self._stopping.signals)
+        self._restore_signals = weakref.finalize(self, self._stopping.signals.restore)
         self._stop_threads = weakref.finalize(self, self._schedule.stop)
         self._resumed_from: CheckpointInfo | None = None
         self._closed = False
+        self._saver.staging.warm(may_block=False)
 
     @classmethod
     def from_config(
@@ -129,26 +148,40 @@ class CheckpointManager:
         """The checkpoint that was restored, or None."""
         return self._resumed_from
 
+    @property
+    def should_stop(self) -> bool:
+        """Whether the save that a stop signal asked for is done, so that the loop should end."""
+        return self._stopping.is_done
+
     def save(
-        self, n: int, *, metrics: Mapping[str, Any] | None = None, name: str | None = None
+        self,
+        n: int,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        mirror: bool = True,
     ) -> str:
         """Write `checkpoint-{n}.pth`, apply `keep`, and return the file's location.
 
         The file is durable on return, unless `async_save` is on. With `name` it is
         `checkpoint-{name}.pth`, which replaces its namesake, and is never pruned or auto-resumed.
+        `mirror=False` keeps it out of the mirror.
 
         Raises:
+            DivergedError: If the state holds NaN or infinity; see `check_finite`.
             ConflictError: If the folder holds a history that this save would not extend.
         """
         self._require_open()
-        return self._saver.save(_check_number(n), metrics, name)
+        self._stopping.note_call()
+        return self._saver.save(_check_number(n), metrics, name, mirror)
 
     def maybe_save(self, n: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
-        """Save if `every` says so, and tell whether it did. `n` must rise from call to call."""
+        """Save if `every` or a stop signal says so, and tell whether it did. `n` must rise."""
         self._require_open()
+        self._stopping.note_call()
         number = _check_number(n)
         if due := self._schedule.is_due(number, metrics):
-            self._saver.save(number, metrics, None)
+            self._saver.save(number, metrics)
         return due
 
     def resume(
@@ -171,10 +204,10 @@ class CheckpointManager:
         registry = self._run.registry
         skipped = check_names(registry, "skip", skip)
         optional = check_names(registry, "allow_missing", allow_missing)
-        resume = Resume(self._run, self._begin("resume()"))
-        start = self._note(resume.restore(source, skipped, optional))
+        resume = self._resume(self._begin("resume()"), source, skipped, optional)
         resume.warn_if_forked()
-        return start
+        resume.start_mirror()
+        return self._resumed_from.number + 1 if self._resumed_from else 0
 
     def rollback(self, n: int) -> int:
         """Resume checkpoint `n`, move the later ones into a subfolder, and return the next N.
@@ -183,14 +216,17 @@ class CheckpointManager:
         """
         number = _check_number(n)
         call = self._begin(f"rollback({number})")
-        start = self._note(Resume(self._run, call).restore(number, (), ()))
+        resume = self._resume(call, number, (), ())
         self._set_aside(call, above=number)
-        return start
+        resume.start_mirror()
+        return number + 1
 
     def restart(self) -> None:
         """Move every checkpoint into a subfolder, so that a new run can begin in the folder."""
         self._set_aside(self._begin("restart()"), above=None)
         self._run.history.adopt({}, None)
+        if self._run.mirror:
+            self._run.mirror.begin(None, {})
         # If an outside source was just resumed, the new run descends from it.
         progress = self._run.progress
         if progress.number is not None:
@@ -199,8 +235,17 @@ class CheckpointManager:
         self._schedule.latest = None
 
     def checkpoints(self) -> list[CheckpointInfo]:
-        """Return the numbered checkpoints that are committed so far, in rising order."""
-        return checkpoints_in(self._run.history.folder)
+        """Return the numbered checkpoints committed so far, here or in the mirror, in order."""
+        found = checkpoints_in(self._run.history.folder)
+        if self._run.mirror:
+            try:
+                found += checkpoints_in(self._run.mirror.history.folder)
+            except StorageError as error:
+                log.warning("Leaving out the mirror. %s", error)
+        infos: dict[int, CheckpointInfo] = {}
+        for info in sorted(found, key=lambda info: (info.number, bool(info.problem))):
+            infos.setdefault(info.number, info)
+        return list(infos.values())
 
     def best(self) -> CheckpointInfo | None:
         """Return the best committed checkpoint by `keep`'s metric, or None if none has a score."""
@@ -212,30 +257,31 @@ class CheckpointManager:
         return infos[order[0]] if order else None
 
     def wait(self) -> None:
-        """Wait until the last save is durable, and raise its error if it failed."""
+        """Wait until the last save is durable and in the mirror, and raise its error if not."""
         if not self._closed:
-            self._begin("wait()")
+            self._drain("wait()")
 
     def close(self) -> None:
-        """Wait as `wait` does, then free the buffers. Closing twice is harmless."""
+        """Wait as `wait` does, then free the buffers and signals. Closing twice is harmless."""
         try:
             if not self._closed and self._run.team.joined:
-                self._begin("close()")
+                self._drain("close()")
         finally:
             self._release()
 
     def finish(self) -> None:
         """End training: save the last N given to `maybe_save` if it is unsaved, wait, and close.
 
-        If that fails, the manager stays open, so the call can be tried again.
+        If that fails, the manager stays open, so the call can be tried again. After a stop signal
+        it only closes.
         """
-        if self._closed or not self._run.team.joined:
-            return self._release()
+        if self._closed or self.should_stop or not self._run.team.joined:
+            return self.close()
         self._begin("finish()")
         latest, saved = self._schedule.latest, self._run.progress.number
         if latest is not None and (saved is None or saved < latest[0]):
-            self._saver.save(*latest, None)
-            self._begin("finish()")
+            self._saver.save(*latest)
+        self._drain("finish()")
         return self._release()
 
     def __enter__(self) -> Self:
@@ -269,22 +315,40 @@ class CheckpointManager:
         self._saver.settle(call)
         return call
 
-    def _note(self, info: CheckpointInfo | None) -> int:
-        self._resumed_from, self._schedule.latest = info, None
-        if info is None:
-            return 0
-        if self._run.team.rank == 0:
-            log.info("Resumed %s (%.1f MB).", info.path, info.size / 1e6)
-        return info.number + 1
+    def _drain(self, call: str) -> None:
+        self._begin(call)
+        run = self._run
+        if run.mirror:
+            # A stop has had its wait for the mirror, and the job's time is running out.
+            limit_s = 0 if self.should_stop else None
+            run.team.agree(call, lambda: run.fed_mirror.wait(limit_s) if run.fed_mirror else None)
+
+    def _resume(
+        self, call: str, source: Source, skip: Collection[str], allow_missing: Collection[str]
+    ) -> Resume:
+        self._saver.staging.release()  # the file needs the room
+        resume = Resume(self._run, call)
+        self._resumed_from = resume.restore(source, skip, allow_missing)
+        self._schedule.latest = None
+        self._saver.staging.warm(may_block=True)
+        return resume
 
     def _set_aside(self, call: str, above: int | None) -> None:
+        def move() -> None:
+            if self._run.fed_mirror:
+                self._run.fed_mirror.pause()
+                self._run.fed_mirror.history.set_aside(above)
+
+        # The mirror first, or a new machine could resume from it what was set aside here.
         team, history = self._run.team, self._run.history
+        team.agree(call, move)
         team.agree(call, lambda: history.set_aside(above) if team.writes else None)
 
     def _release(self) -> None:
         self._closed = True
         self._stop_threads()
-        self._saver.release()
+        self._restore_signals()
+        self._saver.staging.release()
 
 
 def _check_number(n: int) -> int:

@@ -44,11 +44,14 @@ class Every(Settings):
     Attributes:
         count: `count=10` saves at N = 9, 19, ..., or at the first call after one that was skipped.
         minutes: Save when this long has passed since the last save or resume.
+        overhead: Save as often as this share of the time allows, going by how long saves block
+            training: 0.02 is 2%. The first call saves, to measure that.
         best: Save on a record score of `Keep`'s metric.
     """
 
     count: Count | None = Field(default=None, ge=1)
     minutes: Annotated[float, NotBool] | None = Field(default=None, gt=0, allow_inf_nan=False)
+    overhead: float | None = Field(default=None, gt=0, lt=1)
     best: bool = False
 
 
@@ -93,6 +96,8 @@ def reaches_multiple(period: int | None, previous: int, number: int) -> bool:
     return period is not None and (number + 1) // period > (previous + 1) // period
 
 
-def overdue(every: Every, elapsed_s: float) -> bool:
-    """Tell whether the time since the last save calls for another."""
-    return every.minutes is not None and elapsed_s >= every.minutes * 60
+def overdue(every: Every, elapsed_s: float, cost_s: float) -> bool:
+    """Tell whether the time since the last save calls for another, which would cost `cost_s`."""
+    if every.minutes is not None and elapsed_s >= every.minutes * 60:
+        return True
+    return every.overhead is not None and elapsed_s >= cost_s * (1 / every.overhead - 1)

@@ -1,40 +1,82 @@
-"""What saving and resuming share: the folder, the objects, the ranks and how far the run is."""
+"""What saving and resuming share: the folders, the objects, the ranks and how far the run is."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptmgr.archive.metadata import Origin
 from ckptmgr.catalog.history import History
 from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import CheckpointError
+from ckptmgr.mirror import Mirror
 from ckptmgr.ranks import Team
+from ckptmgr.state.capture import Digests
 from ckptmgr.state.registry import Registry
+from ckptmgr.stats import OnStats
+from ckptmgr.storage import Location, open_folder, protocol_of, same_folder
 
 
 class Progress(NamedTuple):
-    """The newest N that was saved or resumed, the record score so far, and the run's origin."""
+    """The newest N that was saved or resumed, the record score so far, and which run this is."""
 
     number: int | None = None
     record: float | None = None
     origin: Origin | None = None
+    run_id: str | None = None
 
 
-@dataclass
 class Run:
     """One manager's view of its run. `progress` is the same on every rank."""
 
-    config: CheckpointConfig
-    history: History
-    registry: Registry
-    team: Team
-    progress: Progress = field(default_factory=Progress)
-    _since: float = field(default_factory=lambda: monotonic())
+    def __init__(
+        self, config: CheckpointConfig, registry: Registry, team: Team, on_stats: OnStats | None
+    ) -> None:
+        if not (on_stats is None or callable(on_stats)):
+            raise CheckpointError(f"on_stats must be a function, not {on_stats!r}.")
+        self.config, self.registry, self.team, self.on_stats = config, registry, team, on_stats
+        self.history = History(open_folder(config.directory, config.storage_options))
+        self.mirror: Mirror | None = None
+        if config.mirror:
+            folder = open_folder(config.mirror, self.options_for(config.mirror))
+            if same_folder(folder, self.history.folder):
+                raise CheckpointError(f"The mirror must be another location than {folder.url}.")
+            self.mirror = Mirror(self.history, folder, config.keep)
+        self.base: Digests | None = None
+        """With `skip_frozen`, the frozen parameters as the script built them."""
+        self.advance(Progress())
 
-    def advance(self, progress: Progress) -> None:
-        """Note a save or resume."""
-        self.progress, self._since = progress, monotonic()
+    @property
+    def fed_mirror(self) -> Mirror | None:
+        """The mirror, on the one rank that feeds it."""
+        return self.mirror if self.team.rank == 0 else None
+
+    @property
+    def histories(self) -> list[History]:
+        """The folders that this rank writes, the mirror first."""
+        mirror = self.fed_mirror
+        return [
+            *([mirror.history] if mirror else []),
+            *([self.history] if self.team.writes else []),
+        ]
 
     @property
     def elapsed_s(self) -> float:
         """The time since the last save or resume."""
         return monotonic() - self._since
+
+    def advance(self, progress: Progress) -> None:
+        """Note a save or resume."""
+        self.progress, self._since = progress, monotonic()
+
+    def options_for(self, location: Location) -> Mapping[str, Any]:
+        """Return `storage_options`, unless they are meant for another kind of store."""
+        ours = map(protocol_of, filter(None, (self.config.directory, self.config.mirror)))
+        remote = next((protocol for protocol in ours if protocol != "file"), None)
+        return self.config.storage_options if remote in (None, protocol_of(location)) else {}
+
+    def prune(self) -> None:
+        """Apply retention to this rank's own folder."""
+        if self.fed_mirror:
+            self.fed_mirror.prune_source()
+        elif self.team.writes:
+            self.history.prune(self.config.keep)

@@ -1,24 +1,30 @@
 """The path of a save: objects, plain data, chunks, storage; then retention."""
 
+import gc
 import platform
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
 from ckptmgr import policy
-from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.metadata import Metadata, Ranking
 from ckptmgr.archive.writer import ArchiveWriter
 from ckptmgr.catalog.names import file_name, number_of
 from ckptmgr.errors import CheckpointError, log
 from ckptmgr.run import Progress, Run
+from ckptmgr.staging import Staging
+from ckptmgr.state.capture import Capture, frozen_digests
 from ckptmgr.state.pickling import pickle_data, to_bytes
-from ckptmgr.state.registry import EXTRAS, unowned_parameters
 from ckptmgr.state.unpickling import from_bytes
+from ckptmgr.stats import CheckpointStats, report
+from ckptmgr.stopping import Stopping
 from ckptmgr.threads import Background
 
 
@@ -54,22 +60,62 @@ def library_versions() -> dict[str, str]:
     return {"ckptmgr": own, "python": python, "torch": torch.__version__, "numpy": np.__version__}
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A save's many short-lived objects would set off a full collection while training waits."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Saver:
     """Writes a run's checkpoints, one at a time."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._pool = BufferPool()
+    def __init__(self, run: Run, stopping: Stopping) -> None:
+        self._run, self._stopping = run, stopping
+        self.staging = Staging(run)
+        self.cost_s = 0.0
+        """About how long a save blocks training."""
         self.background = Background()
         self._before: Progress | None = None  # what stands if the save in flight fails
         self._warned: set[str] = set()
 
-    def save(self, number: int, metrics: Mapping[str, Any] | None, name: str | None) -> str:
+    def save(
+        self,
+        number: int,
+        metrics: Mapping[str, Any] | None,
+        name: str | None = None,
+        mirror: bool = True,
+    ) -> str:
         """Save on every rank together, and return the file's location."""
-        run, team = self._run, self._run.team
+        stopping = self._stopping
         call = f"save({number})" if name is None else f"save({number}, name={name!r})"
+        location = self._save(call, number, metrics, name, mirror)
+        # Asked afterwards, so that this save also answers a signal that came in its course.
+        if stopping.is_asked(call):
+            if name is not None or (self._run.mirror and not mirror):  # no requeue would find it
+                self._save(call, number, metrics, None, mirror=True)
+            self.settle(call)
+            stopping.complete(call)
+        stopping.note_call(ended=True)
+        return location
+
+    def _save(
+        self,
+        call: str,
+        number: int,
+        metrics: Mapping[str, Any] | None,
+        name: str | None,
+        mirror: bool,
+    ) -> str:
+        run, team = self._run, self._run.team
+        started = perf_counter()
         self.settle(call)
-        data: dict[str, Any] = {}
+        captures: list[Capture] = []
 
         def plan() -> tuple[Metadata, str, str] | None:
             file = file_name(number, name)
@@ -77,31 +123,35 @@ class Saver:
                 run.history.precheck(number, file)
             if team.rank != 0:
                 return None
-            metadata = self._metadata(number, check_metrics(metrics), numbered=name is None)
+            metadata = self._metadata(number, check_metrics(metrics), name is None, mirror)
             return metadata, file, run.history.folder.locate(file)
 
         def capture() -> Any:
             # On every rank, since a `state_dict` may need the others to take part.
-            own = run.registry.capture_rank()
-            data.update(run.registry.capture_shared(number))
-            if team.rank == 0:
-                for message in unowned_parameters(data):
-                    self._warn_once(message)
-            return own if team.size == 1 else to_bytes(own)
+            if run.config.skip_frozen and run.base is None:
+                run.base = frozen_digests(run.registry)
+            captures.append(taken := Capture(run.registry, run.base or {}))
+            for message in taken.warnings() if team.rank == 0 else ():
+                self._warn_once(message)
+            return taken.own if team.size == 1 else to_bytes(taken.own)
 
         def write() -> None:
             if team.writes:
                 states = [ranks[rank] for rank in range(team.size)]
-                data[EXTRAS]["ranks"] = states if team.size == 1 else [*map(from_bytes, states)]
-                self._write(data, file, metadata)
+                states = states if team.size == 1 else [*map(from_bytes, states)]
+                self._write(captures[0], states, file, metadata, started)
 
         metadata, file, location = team.agree(call, plan)[0]
-        ranks = team.agree(call, capture, for_writers=True)
-        team.agree(call, write)
+        with _collector_paused():
+            ranks = team.agree(call, capture, for_writers=True)
+            team.agree(call, write)
+            captures.clear()
+        cost_s = perf_counter() - started
+        self.cost_s = (cost_s + (self.cost_s or cost_s)) / 2
         if name is None:
             self._before = run.progress
             record = metadata.ranking.record if metadata.ranking else None
-            run.advance(run.progress._replace(number=number, record=record))
+            run.advance(run.progress._replace(number=number, record=record, run_id=metadata.run_id))
         if not run.config.async_save:
             self._conclude(call)
         return location
@@ -115,18 +165,16 @@ class Saver:
             raise
         self._conclude(call)
 
-    def release(self) -> None:
-        """Free the staging buffers."""
-        self._pool.clear()
-
     def _conclude(self, call: str) -> None:
         """Every writer has committed, which is what nodes wait for before they prune."""
         run, team = self._run, self._run.team
         before, self._before = self._before, None
         if before is not None and len(team.writers) > 1:
-            team.agree(call, lambda: run.history.prune(run.config.keep) if team.writes else None)
+            team.agree(call, run.prune)
 
-    def _metadata(self, number: int, metrics: dict[str, float], numbered: bool) -> Metadata:
+    def _metadata(
+        self, number: int, metrics: dict[str, float], numbered: bool, mirror: bool
+    ) -> Metadata:
         run, keep = self._run, self._run.config.keep
         ranking = None
         if keep.metric:
@@ -141,6 +189,8 @@ class Saver:
             number=number,
             metrics=metrics,
             ranking=ranking,
+            run_id=run.progress.run_id or secrets.token_hex(16),
+            local_only=not mirror,
             origin=run.progress.origin,
             world_size=run.team.size,
             versions=library_versions(),
@@ -157,22 +207,42 @@ class Saver:
             self._warned.add(message)
             log.warning("%s", message)
 
-    def _write(self, data: dict[str, Any], file: str, metadata: Metadata) -> None:
-        records, allocator = pickle_data(data)
-        writer = ArchiveWriter(records, metadata, self._run.history.folder, self._pool, allocator)
-        store = partial(self._store, writer, file, metadata)
-        if self._run.config.async_save:
-            writer.snapshot()
-            self.background.start(store)
-        else:
-            store()
+    def _write(
+        self, taken: Capture, ranks: list[Any], file: str, metadata: Metadata, started: float
+    ) -> None:
+        number = metadata.number or 0
+        run, history, pool = self._run, self._run.history, self.staging.pool()
+        reuses_chunks = any(each.folder.reuses_chunks for each in run.histories)
+        handling = taken.handling(run.config.check_finite, reuses_chunks)
+        records, allocator = pickle_data(taken.file(number, ranks), handling)
+        writer = ArchiveWriter(records, metadata, history.folder, pool, allocator)
 
-    def _store(self, writer: ArchiveWriter, file: str, metadata: Metadata) -> None:
-        run, history = self._run, self._run.history
-        with history.folder.create(file, writer.size) as upload:
-            writer.write(upload)
-            history.commit(upload, file, writer.size, metadata)
-        if run.team.rank == 0:
-            log.info("Saved %s (%.1f MB).", history.folder.locate(file), writer.size / 1e6)
-        if len(run.team.writers) == 1 and number_of(file) is not None:
-            history.prune(run.config.keep)
+        def store(blocked_s: float | None) -> None:
+            with history.create(file, writer.size) as upload:
+                writer.write(upload)
+                damaged = history.commit(upload, file, writer.size, metadata)
+            total_s = perf_counter() - started
+            if run.fed_mirror:
+                run.fed_mirror.offer()
+                run.fed_mirror.repair(damaged)
+            if len(run.team.writers) == 1 and number_of(file) is not None:
+                run.prune()
+            if run.team.rank == 0:
+                stats = CheckpointStats(
+                    action="save",
+                    number=number,
+                    path=history.folder.locate(file),
+                    size=writer.size,
+                    blocked_s=perf_counter() - started if blocked_s is None else blocked_s,
+                    total_s=total_s,
+                )
+                report(stats, run.on_stats)
+
+        if run.config.async_save and pool.can_hold(writer.size):
+            writer.snapshot()
+            self.background.start(partial(store, perf_counter() - started))
+            return
+        if run.config.async_save:
+            pool.clear()
+            self._warn_once("Host memory cannot hold a copy of the state, so saving blocks.")
+        store(None)

@@ -1,5 +1,6 @@
 """Brings every rank to the same answer on whether `maybe_save` saves."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,15 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.ranks import Alarm
 from ckptmgr.run import Run
 from ckptmgr.saving import Saver, check_metrics
+from ckptmgr.signals import StopSignals
 
 
 class Schedule:
-    """Counts need no talk between ranks, clocks and failures use an alarm, and scores a meeting."""
+    """Counts need no talk, scores need a meeting, and clocks, signals and failures an alarm."""
 
-    def __init__(self, run: Run, saver: Saver) -> None:
+    def __init__(self, run: Run, saver: Saver, signals: StopSignals) -> None:
         self._run, self._saver, self._every = run, saver, run.config.every
+        self._signals = signals
         self._alarm: Alarm | None = None
         self._started = False
         self.latest: tuple[int, Any] | None = None
@@ -53,20 +56,26 @@ class Schedule:
     def _start(self, call: str) -> None:
         team = self._run.team
         team.agree(call, lambda: None)
-        if team.channel and (self._every.minutes or self._run.config.async_save):
+        every, config = self._every, self._run.config
+        if team.channel and any(
+            (every.minutes, every.overhead, config.async_save, config.stop_signals)
+        ):
             self._alarm = Alarm(team.channel, self._is_urgent, team.timeout_s)
         self._started = True
 
     def _is_urgent(self) -> bool:
-        return self._saver.background.failed or self._is_overdue()
+        return self._signals.pending or self._saver.background.failed or self._is_overdue()
 
     def _is_overdue(self) -> bool:
-        return self._run.team.rank == 0 and policy.overdue(self._every, self._run.elapsed_s)
+        # While a write is in flight, another save would also cost the wait for it.
+        cost_s = math.inf if self._saver.background.busy else self._saver.cost_s
+        return self._run.team.rank == 0 and policy.overdue(self._every, self._run.elapsed_s, cost_s)
 
     def _answer(self, metrics: Mapping[str, Any] | None) -> str | None:
         if self._saver.background.failed:
             return "failed"
-        return "due" if self._is_overdue() or self._is_record(metrics) else None
+        is_due = self._signals.pending or self._is_overdue() or self._is_record(metrics)
+        return "due" if is_due else None
 
     def _is_record(self, metrics: Mapping[str, Any] | None) -> bool:
         run = self._run

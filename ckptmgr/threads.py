@@ -18,13 +18,42 @@ from ckptmgr.errors import log
 Task = Callable[[], object]
 
 
-def _start(target: Task, name: str) -> threading.Thread | None:
-    thread = threading.Thread(target=target, name=name, daemon=False)
+def _start(target: Task, name: str, daemon: bool | None = None) -> threading.Thread | None:
+    thread = threading.Thread(target=target, name=name, daemon=daemon)
     try:
         thread.start()
     except RuntimeError:  # out of threads, or an early Python 3.12 that is exiting
         return None
     return thread
+
+
+def start_abandonable(job: Task, name: str) -> threading.Event | None:
+    """Start `job`, which holds up the interpreter's exit until it ends or the event is set."""
+    released = threading.Event()
+
+    def run() -> None:
+        try:
+            job()
+        finally:
+            released.set()
+
+    if _start(released.wait, f"{name}-keeper", daemon=False) and _start(run, name, daemon=True):
+        return released
+    released.set()
+    return None
+
+
+def script_has_ended() -> bool:
+    """Tell whether the interpreter waits only for threads to end."""
+    return not threading.main_thread().is_alive()
+
+
+def fail_at_exit(owner: object, failed: bool) -> None:
+    """Say whether `owner` has a failure that nobody has been told of."""
+    if failed:
+        _unreported[owner] = os.getpid()
+    else:
+        _unreported.pop(owner, None)
 
 
 def run_parallel(tasks: Iterable[Task], workers: int) -> None:
@@ -78,6 +107,11 @@ class Background:
         """Whether `wait` has an error to raise."""
         return self._error is not None
 
+    @property
+    def busy(self) -> bool:
+        """Whether the job is still running."""
+        return (thread := self._thread) is not None and thread.is_alive()
+
     def start(self, job: Task) -> None:
         """Start `job`. The interpreter does not exit before it ends."""
 
@@ -85,11 +119,11 @@ class Background:
             try:
                 job()
             except BaseException as error:
-                _unreported[self] = os.getpid()
+                fail_at_exit(self, True)
                 self._error = error
                 log.error("A background save failed: %s", error)
 
-        self._thread = _start(run, "ckptmgr-save")
+        self._thread = _start(run, "ckptmgr-save", daemon=False)
         if self._thread is None:
             run()
 
@@ -100,17 +134,17 @@ class Background:
             self._thread = None
         error, self._error = self._error, None
         if error is not None:
-            del _unreported[self]
+            fail_at_exit(self, False)
             raise error
 
 
-_unreported: dict[Background, int] = {}  # with the process id, since forked children inherit it
+_unreported: dict[object, int] = {}  # with the process id, since forked children inherit it
 
 
 @atexit.register
 def _fail_if_unreported() -> None:
     if os.getpid() in _unreported.values():
-        log.error("Exiting with status 1, because the last background save failed.")
+        log.error("Exiting with status 1, because the last checkpoint was not saved or mirrored.")
         logging.shutdown()
         with suppress(OSError, ValueError):
             sys.stdout.flush()

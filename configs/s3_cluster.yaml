@@ -6,13 +6,16 @@ directory: s3://my-bucket/runs/run-7
 # Training waits only for a copy in host memory, which rank 0 must have room for.
 async_save: true
 
-# A pre-emption costs at most about a quarter of an hour.
+# A crash costs at most about a quarter of an hour.
 every:
   minutes: 15
 
 keep:
   last: 3
   every: 10000  # and one for each 10,000 steps, for good
+
+# On SIGTERM every rank saves the same step, and should_stop becomes true.
+stop_signals: [SIGTERM]
 
 # Seconds to wait for a rank that does not arrive.
 timeout: 900

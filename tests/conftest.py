@@ -53,6 +53,11 @@ def s3(s3_endpoint):
 
 
 @pytest.fixture
+def no_retries(monkeypatch):
+    monkeypatch.setattr("ckptmgr.storage.s3.client.RETRY_FOR_S", 0)
+
+
+@pytest.fixture
 def s3_client(s3_endpoint):
     return client_for(s3_endpoint)
 

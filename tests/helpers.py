@@ -60,9 +60,9 @@ class Training:
         return copy.deepcopy([*(part.state_dict() for part in parts), self.progress])
 
 
-def counting(directory, **keywords):
+def counting(directory, length=1000, **keywords):
     """Return a manager whose whole state is one dict, and that dict."""
-    box = {"value": None, "payload": torch.arange(1000.0)}
+    box = {"value": None, "payload": torch.arange(float(length))}
     return CheckpointManager(directory, state={"box": box}, **keywords), box
 
 

@@ -260,8 +260,8 @@ class Test6OneHistoryPerFolder:
         manager = write_run(tmp_path, [1, 2, 9, 10])
         manager.save(1, name="early")
         manager.save(5, name="late")
-        before, moved, rename = sorted(files_in(tmp_path).values()), [], os.rename
-        monkeypatch.setattr(os, "rename", lambda a, b: (moved.append(a), rename(a, b)))
+        before, moved, link = sorted(files_in(tmp_path).values()), [], os.link
+        monkeypatch.setattr(os, "link", lambda a, b: (moved.append(a), link(a, b)))
         manager, box = counting(tmp_path)
         assert (manager.rollback(2), box["value"], numbers(manager)) == (3, 2, [1, 2])
         assert moved == [f"{tmp_path}/checkpoint-{name}.pth" for name in (10, 9, "late")]
@@ -295,7 +295,7 @@ class Test7ARequeueRunsTheSameCommand:
         source = write_run(tmp_path / "base", [10]).checkpoints()[0]
         write_run(tmp_path / "run", [3])
         manager, _ = counting(tmp_path / "run")
-        assert (manager.resume(source), "Saving will be refused" in caplog.text) == (11, True)
+        assert (manager.resume(source), "will be refused" in caplog.text) == (11, True)
         with pytest.raises(ConflictError):
             manager.save(11)
         manager.restart()
@@ -308,7 +308,7 @@ class Test7ARequeueRunsTheSameCommand:
         manager, box = counting(tmp_path / "run")
         assert (manager.resume(tmp_path / "link/checkpoint-2.pth"), caplog.text) == (3, "")
         assert (manager.resume(tmp_path / "run/checkpoint-1.pth"), box["value"]) == (2, 1)
-        assert "has reached checkpoint-2.pth" in caplog.text
+        assert f"has reached {tmp_path}/run/checkpoint-2.pth" in caplog.text
         with pytest.raises(ConflictError, match="rollback"):
             manager.save(3)
 

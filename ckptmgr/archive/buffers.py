@@ -2,10 +2,13 @@
 
 import mmap
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+
+from ckptmgr.archive.memory import available_bytes
 
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18  # Linux 4.14; Python has no name for it
@@ -55,6 +58,19 @@ class BufferPool:
         """Say which buffers the next save needs. Any others are freed."""
         if (allocator, size) != self._kind:
             self._kind, self._free = (allocator, size), []
+
+    def can_hold(self, total: int) -> bool:
+        """Tell whether the pool can grow to `total` bytes and leave a tenth of the room free."""
+        lacking = total - len(self._free) * self._kind[1]
+        return lacking <= 0 or (room := available_bytes()) is None or lacking <= 0.9 * room
+
+    def warm(self, total: int, stop: threading.Event) -> None:
+        """Grow to `total` bytes of memory that has been touched, unless told to `stop`."""
+        allocator, size = self._kind
+        while len(self._free) * size < total and not stop.is_set():
+            buffer = allocator(size)
+            np.frombuffer(buffer, np.uint8)[:: mmap.PAGESIZE] = 0
+            self._free.append(buffer)
 
     def take(self) -> memoryview:
         """Return a buffer, which holds whatever it last held."""

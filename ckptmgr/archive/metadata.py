@@ -42,7 +42,9 @@ class Metadata(_Frozen):
     ranking: Ranking | None = None
     time: datetime = Field(default_factory=partial(datetime.now, UTC))
     write_id: str = Field(default_factory=partial(secrets.token_hex, 16))
+    run_id: str | None = None
     origin: Origin | None = None
+    local_only: bool = False
     world_size: int = 1
     versions: dict[str, str] = Field(default_factory=dict)
 

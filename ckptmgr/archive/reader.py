@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from isal.isal_zlib import crc32
 
-from ckptmgr.archive import zipformat
+from ckptmgr.archive import limits, zipformat
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.metadata import RECORD, Metadata, parse_metadata
 from ckptmgr.archive.writer import ROOT
 from ckptmgr.errors import CheckpointError, DamagedError
+from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, Reader
 from ckptmgr.threads import Task, run_parallel
 
@@ -85,7 +86,7 @@ class ArchiveReader:
     """An open `.pth` file, ours or one from `torch.save`."""
 
     def __init__(self, file: Reader, folder: Folder, name: str) -> None:
-        self._file, self._folder = file, folder
+        self.file, self._folder = file, folder
         self.location = folder.locate(name)
         self.size = file.size
         self._tail_offset = max(file.size - _TAIL_BYTES, 0)
@@ -104,12 +105,13 @@ class ArchiveReader:
         last = self._bytes(max(end - zipformat.central_size(name), self._start), end)
         if last.startswith(b"PK\1\2") and name in last:
             region = _Region(RECORD, zipformat.parse_directory(last, 1)[0], self._start)
-            if not 0 <= region.end - region.entry.offset - region.entry.size <= _PAGE:
-                raise DamagedError(f"its record {RECORD} is out of place")
         elif RECORD in self._regions:
             region = self._regions[RECORD]
         else:
             return None
+        if not 0 <= region.end - region.entry.offset - region.entry.size <= _PAGE:
+            raise DamagedError(f"its record {RECORD} is out of place")
+        self._limit("its metadata's size", region.entry.size, limits.MAX_METADATA_BYTES)
         data = memoryview(self._bytes(region.entry.offset, region.end))
         start = self._verify(region, data, has_crc=True)
         return parse_metadata(data[start : start + region.entry.size], self.location)
@@ -122,9 +124,9 @@ class ArchiveReader:
         return hashlib.sha256(repr(self._regions).encode()).hexdigest()[:32]
 
     @property
-    def names(self) -> Collection[str]:
-        """The names of the records."""
-        return self._regions.keys()
+    def entries(self) -> list[zipformat.Entry]:
+        """The records, in the order in which they lie."""
+        return [region.entry for region in self._regions.values()]
 
     def read(self, names: Collection[str] | None = None) -> Contents:
         """Read and verify the named records, or all of them."""
@@ -137,7 +139,8 @@ class ArchiveReader:
 
         def read_chunk(index: int, offset: int) -> None:
             extent, buffer = extents[index], contents.buffers[index]
-            self._file.read_into(buffer[offset : offset + chunk_size], extent.start + offset)
+            self.file.read_into(view := buffer[offset : offset + chunk_size], extent.start + offset)
+            advance(len(view))
             with lock:
                 extent.unread_chunks -= 1
                 if extent.unread_chunks:
@@ -155,13 +158,17 @@ class ArchiveReader:
                 extent.unread_chunks = len(offsets)
                 yield from (partial(read_chunk, index, offset) for offset in offsets)
 
-        run_parallel(reads(), self._folder.workers)
+        total = sum(extent.regions[-1].end - extent.start for extent in extents)
+        with progress("Loading", total) as advance:
+            run_parallel(reads(), self._folder.workers)
         if bytes(contents.records().get("byteorder", b"")) == b"big":
             raise self._unsupported("was written on a big-endian machine")
         return contents
 
     @cached_property
     def _regions(self) -> dict[str, _Region]:
+        self._limit("its count of records", self._count, limits.MAX_RECORDS)
+        self._limit("its directory's size", self._length, limits.MAX_DIRECTORY_BYTES)
         listing = self._bytes(self._start, self._start + self._length)
         entries = sorted(zipformat.parse_directory(listing, self._count), key=lambda e: e.offset)
         ends = [*(entry.offset for entry in entries[1:]), self._start]
@@ -173,6 +180,7 @@ class ArchiveReader:
             regions[name] = _Region(name, entry, end)
         if PICKLE not in regions:
             raise DamagedError(f"it has no {PICKLE}, so the save that wrote it never finished")
+        self._limit("its pickle's size", regions[PICKLE].entry.size, limits.MAX_PICKLE_BYTES)
         return regions
 
     def _verify(self, region: _Region, data: memoryview, has_crc: bool) -> int:
@@ -194,8 +202,11 @@ class ArchiveReader:
     def _fetch(self, start: int, end: int) -> bytes:
         data = bytearray(end - start)
         if data:
-            self._file.read_into(memoryview(data), start)
+            self.file.read_into(memoryview(data), start)
         return bytes(data)
+
+    def _limit(self, what: str, amount: int, limit: int) -> None:
+        limits.check_limit(self.location, what, amount, limit)
 
     def _unsupported(self, reason: str) -> CheckpointError:
         return CheckpointError(

@@ -1,5 +1,6 @@
 """Lays records out as a zip file, and turns that into equal chunks on several threads."""
 
+import os
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -10,7 +11,9 @@ from isal.isal_zlib import crc32, crc32_combine
 
 from ckptmgr.archive import zipformat
 from ckptmgr.archive.buffers import Allocator, BufferPool, allocate_staging, copy
+from ckptmgr.archive.limits import MAX_METADATA_BYTES, MAX_RECORDS, check_limit
 from ckptmgr.archive.metadata import RECORD, Metadata
+from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, Upload
 from ckptmgr.threads import Task, run_parallel
 
@@ -22,12 +25,16 @@ Fetch = Callable[[memoryview, int], None]
 
 
 class Record(NamedTuple):
-    """A named run of bytes, in host memory or fetched late. `owner` keeps that memory alive."""
+    """A named run of bytes, in host memory or fetched late.
+
+    `owner` keeps that memory alive. `check` sees each copied piece, and may raise to stop the save.
+    """
 
     name: str
     size: int
     data: memoryview | Fetch
     owner: object = None
+    check: Callable[[memoryview], None] | None = None
 
     @classmethod
     def of(cls, name: str, data: bytes) -> "Record":
@@ -76,6 +83,11 @@ class ArchiveWriter:
         listing = sum(zipformat.central_size(place.name) for place in self._places)
         self.size = offset + listing + zipformat.END_SIZE
 
+        subject = "The file to be saved"
+        check_limit(subject, "its count of records", len(self._records), MAX_RECORDS)
+        check_limit(subject, "its metadata's size", self._records[-1].size, MAX_METADATA_BYTES)
+
+        self._checks = [record.check for record in self._records]
         self._workers = folder.workers
         self._chunk_size = folder.chunk_size(self.size)
         self._chunks = range(0, self.size, self._chunk_size)
@@ -92,8 +104,9 @@ class ArchiveWriter:
                 buffer = self._snapshot[chunk] = self._fetch(chunk)
                 yield partial(self._copy, chunk, buffer)
 
-        run_parallel(copies(), min(_COPY_THREADS, len(self._chunks)))
+        run_parallel(copies(), min(_COPY_THREADS, 2 * (os.cpu_count() or 1), len(self._chunks)))
         self._records = []
+        self._pool.clear()  # any that were warmed in vain
 
     def write(self, upload: Upload) -> None:
         """Send the whole file, once. The caller commits it."""
@@ -107,7 +120,8 @@ class ArchiveWriter:
                 self._seal(chunk, buffer, previous)
             finally:
                 sealed.set()
-            upload.write(buffer[: self.size - chunk], chunk)
+            upload.write(view := buffer[: self.size - chunk], chunk)
+            advance(len(view))
             self._pool.give(buffer)
 
         def sends() -> Iterator[Task]:
@@ -120,7 +134,8 @@ class ArchiveWriter:
                 previous = sealed
 
         try:
-            run_parallel(sends(), min(self._workers, len(self._chunks)))
+            with progress("Saving", self.size) as advance:
+                run_parallel(sends(), min(self._workers, len(self._chunks)))
         finally:
             self._records, self._snapshot = [], {}
 
@@ -151,12 +166,17 @@ class ArchiveWriter:
 
     def _seal(self, chunk: int, buffer: memoryview, previous: threading.Event) -> None:
         def put(data: bytes, offset: int) -> None:
-            piece = buffer[max(offset - chunk, 0) : max(offset - chunk + len(data), 0)]
-            skipped = max(chunk - offset, 0)
-            piece[:] = data[skipped : skipped + len(piece)]
+            start, end = offset - chunk, offset - chunk + len(data)
+            if start >= 0 and end <= len(buffer):
+                buffer[start:end] = data
+            elif piece := buffer[max(start, 0) : max(end, 0)]:
+                piece[:] = data[max(-start, 0) : max(-start, 0) + len(piece)]
 
         pieces = {index: self._piece(index, chunk, buffer)[0] for index in self._indices(chunk)}
         crcs = {index: crc32(piece) for index, piece in pieces.items()}
+        for index, piece in pieces.items():
+            if piece and (check := self._checks[index]):
+                check(piece)
         previous.wait()  # a record's CRC runs on from the chunks before
         for index, crc in crcs.items():
             name, header, start, end = self._places[index]

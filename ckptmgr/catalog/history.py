@@ -5,15 +5,31 @@ resumed. Commits are create-only, so of two jobs that race for one name, one is 
 """
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from time import monotonic
 
+from ckptmgr.archive.copier import copy_verified
 from ckptmgr.archive.metadata import Metadata
+from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
 from ckptmgr.catalog.listing import Listed, describe, survey
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError, log
 from ckptmgr.policy import Keep, retained
 from ckptmgr.storage import Folder, Upload
+
+_SWEEP_EVERY_S = 3600.0
+
+
+def retained_files(keep: Keep, files: Mapping[str, Listed]) -> dict[str, list[str]]:
+    """Return the reasons to keep each numbered file that could be read.
+
+    One that could not may be the best, and cannot stand in for a good one, so it has no entry.
+    """
+    sound = names.numbered(name for name, file in files.items() if not file.problem)
+    reasons = retained(keep, {number: files[name].metrics for number, name in sound})
+    return {name: reasons[number] for number, name in sound}
 
 
 class History:
@@ -21,13 +37,21 @@ class History:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
+        self._next_sweep = 0.0
         self.adopt({}, None)
+
+    @property
+    def files(self) -> dict[str, Listed]:
+        """The checkpoints that it wrote or adopted, bar those found damaged. Any thread may ask."""
+        return {
+            name: file for name, file in self._known.copy().items() if name not in self._damaged
+        }
 
     def adopt(
         self, listing: Mapping[str, Listed], head: int | None, damaged: Collection[str] = ()
     ) -> None:
         """Take over what `resume` listed. It went on from N=`head`, past the `damaged` files."""
-        self._known = {name: listing[name] for _, name in names.numbered(listing)}
+        self._known = dict(listing)
         self._head = head
         self._damaged = set(damaged)
         self._attempts: set[str] = set()
@@ -37,37 +61,68 @@ class History:
         """Raise if a save is bound to be refused. Once a check has passed, this does no I/O."""
         if not self._extends:
             self._check_folder()
-        self._check_order(number, file)
+        if self._head is not None and number < self._head and names.number_of(file) is not None:
+            raise ConflictError(
+                f"Cannot save N={number} in {self.folder.url}: the run is already at "
+                f"N={self._head}. Count on from what resume() returns, go back with rollback(n), "
+                "or begin again with restart()."
+            )
 
-    def commit(self, upload: Upload, file: str, size: int, metadata: Metadata) -> None:
-        """Make `upload` visible as `file`, provided that it extends the history."""
-        assert metadata.number is not None
+    def create(self, file: str, size: int) -> AbstractContextManager[Upload]:
+        """Start a file. Now and then, first free the room that dead jobs' uploads take."""
+        if monotonic() >= self._next_sweep:
+            self._next_sweep = monotonic() + _SWEEP_EVERY_S
+            try:
+                self.folder.sweep(names.PREFIX)
+            except StorageError as error:  # it takes rights that saving does not
+                log.debug("%s", error)
+        return self.folder.create(file, size)
+
+    def commit(self, upload: Upload, file: str, size: int, metadata: Metadata) -> list[Listed]:
+        """Make `upload` visible as `file`, provided that the history is still ours.
+
+        Return the damaged files that were moved aside for it.
+        """
         # Remembered first: the commit may land though it raises, or land from another node.
         self._attempts.add(metadata.write_id)
-        damaged = self._check_folder()
-        self._check_order(metadata.number, file)
+        damaged = [self._known[name] for name in self._check_folder()]
         if damaged:
-            log.warning("Moved damaged checkpoints to %s.", self._move(damaged, "damaged"))
-        is_named = names.number_of(file) is None
+            aside = self._move([found.name for found in damaged], "damaged")
+            log.warning("Moved damaged checkpoints to %s.", aside)
+        number = names.number_of(file)
         try:
-            upload.commit(replace=is_named or file in self._known)
+            upload.commit(replace=number is None or file in self._known)
         except ConflictError:
-            self._extends = False
             if self._write_id(file) != metadata.write_id:
+                self._extends = False
                 raise
         self._attempts.discard(metadata.write_id)
-        if not is_named:
-            path = self.folder.locate(file)
-            self._known[file] = Listed(file, path, size, metadata.write_id, metadata)
-            self._head = metadata.number
+        self._known[file] = Listed(
+            file, self.folder.locate(file), size, metadata.write_id, metadata
+        )
+        self._damaged.discard(file)
+        if number is not None:
+            self._head = max(number, self._head or 0)
+        return damaged
 
-    def prune(self, keep: Keep) -> None:
+    def copy_from(self, folder: Folder, file: Listed, after_chunk: Callable[[], object]) -> None:
+        """Commit a verified copy of one of our files in another folder."""
+
+        def copy(archive: ArchiveReader) -> None:
+            if archive.metadata is None or archive.write_id != file.write_id:
+                raise NotFoundError(f"{file.path} has been replaced by another file.")
+            with self.create(file.name, archive.size) as upload:
+                copy_verified(archive, self.folder, upload, after_chunk)
+                self.commit(upload, file.name, archive.size, archive.metadata)
+
+        if not self._extends:
+            self._check_folder()
+        read_archive(folder, file.name, copy)
+
+    def prune(self, keep: Keep, spare: Collection[str | None] = ()) -> None:
         """Delete what `keep` has no reason to keep. Call it only after a commit."""
-        # A file that could not be read may be the best one, and cannot stand in for a good one.
-        sound = names.numbered(name for name, file in self._known.items() if not file.problem)
-        reasons = retained(keep, {number: self._known[name].metrics for number, name in sound})
-        for number, name in sound:
-            if not reasons[number]:
+        for name, reasons in retained_files(keep, self.files).items():
+            if not reasons and name not in spare:
                 try:
                     self.folder.delete(name)
                     del self._known[name]
@@ -104,9 +159,13 @@ class History:
                 damaged.append(name)
                 continue
             if found.write_id in self._attempts:
-                self._known[name], self._head = found, number
+                if known is None or known.write_id != found.write_id:
+                    self._damaged.discard(name)  # another node has dealt with it
+                self._known[name], self._head = found, max(number, self._head or 0)
                 break
-            if known is None or known.write_id != found.write_id:
+            # A file that could not be read when it was listed has no id to compare.
+            unread = known and known.problem and name not in self._damaged
+            if known is None or not (unread or known.write_id == found.write_id):
                 raise self._conflict(name)
             if name in self._damaged:
                 damaged.append(name)
@@ -115,15 +174,9 @@ class History:
             else:
                 break
         self._extends = True
-        return damaged
-
-    def _check_order(self, number: int, file: str) -> None:
-        if self._head is not None and number < self._head and names.number_of(file) is not None:
-            raise ConflictError(
-                f"Cannot save N={number} in {self.folder.url}: the run is already at "
-                f"N={self._head}. Count on from what resume() returns, go back with rollback(n), "
-                "or begin again with restart()."
-            )
+        return damaged + [
+            name for name in self._damaged if name in self._known and name not in damaged
+        ]
 
     def _conflict(self, name: str) -> ConflictError:
         return ConflictError(

@@ -53,6 +53,19 @@ class Listed(NamedTuple):
         """Its metrics, if it has any."""
         return self.metadata.metrics if self.metadata else {}
 
+    @property
+    def run_id(self) -> str | None:
+        """What all checkpoints of one run have in common."""
+        return self.metadata.run_id if self.metadata else None
+
+    def age(self) -> tuple[int, float]:
+        """Return its N, or -1 for a named file, and its time. The later checkpoint is greater."""
+        number = names.number_of(self.name)
+        return (
+            -1 if number is None else number,
+            self.metadata.time.timestamp() if self.metadata else 0,
+        )
+
     def info(self, number: int) -> CheckpointInfo:
         """Return the public view of this file as checkpoint `number`."""
         return CheckpointInfo(

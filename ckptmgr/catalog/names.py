@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from ckptmgr.errors import CheckpointError
 
-_FILE = re.compile(r"checkpoint-(.+)\.pth")
+PREFIX = "checkpoint-"
+
+_FILE = re.compile(rf"{PREFIX}(.+)\.pth")
 _NUMBER = re.compile(r"[0-9]+")
 _NAME = re.compile(r"\w[\w.=+-]{0,127}")
 
@@ -13,13 +15,13 @@ _NAME = re.compile(r"\w[\w.=+-]{0,127}")
 def file_name(number: int, name: str | None = None) -> str:
     """Return the file name of checkpoint N, or of a named checkpoint."""
     if name is None:
-        return f"checkpoint-{number}.pth"
+        return f"{PREFIX}{number}.pth"
     if not isinstance(name, str) or not _NAME.fullmatch(name) or name.isdecimal():
         raise CheckpointError(
             f"{name!r} cannot name a checkpoint. Use up to 128 letters, digits and '_.=+-', as in "
             "'best'. Digits alone would pass for a numbered checkpoint."
         )
-    return f"checkpoint-{name}.pth"
+    return f"{PREFIX}{name}.pth"
 
 
 def number_of(file: str) -> int | None:

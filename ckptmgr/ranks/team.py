@@ -44,6 +44,15 @@ class Team:
         """Whether this rank reads and writes a folder."""
         return self.rank in self.writers
 
+    @property
+    def expects_to_write(self) -> bool:
+        """Like `writes`, but before the first meeting it says yes only if that is certain."""
+        if self.joined or self._solo:
+            return self.writes
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_rank(self._group) == 0
+        return os.environ.get("RANK", "0") == "0"
+
     def warn(self, message: str) -> None:
         """Log a warning that every rank has, once."""
         if self.rank == 0:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ckptmgr.state.frozen import put_back
 from ckptmgr.state.holder import About, Holder, Misfit, listing, own_copy
 from ckptmgr.state.plain import revive
 
@@ -73,7 +74,7 @@ class ModuleHolder(Holder):
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         with bare(self._module) as module:
-            return list(module.named_parameters())
+            return list(module.named_parameters(remove_duplicate=False))
 
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
         if not isinstance(saved, Mapping):
@@ -81,6 +82,7 @@ class ModuleHolder(Holder):
         with bare(self._module) as module:
             live = module.state_dict(keep_vars=True)
             saved = revive(saved, about.get("types", []), live)
+            saved = put_back(saved, about.get("frozen", {}), live)
             _check_ties(live, saved)
             # A strict load that raises has already changed the module, so it must not be the check.
             if (differences := _differences(live, saved)) and not _rehearse(module, saved):

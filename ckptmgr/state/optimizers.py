@@ -34,6 +34,26 @@ class OptimizerHolder(Holder):
             "dtypes": [[parameter.dtype for parameter in group] for group in groups],
         }
 
+    def live_state(self) -> list[Any]:
+        """Return each parameter's state, without running the hooks of `state_dict`."""
+        return list(self._optimizer.state.values())
+
+    def trained(self) -> list[torch.Tensor]:
+        """Return the parameters that it changes."""
+        groups = self._optimizer.param_groups
+        return [tensor for group in groups for tensor in group["params"] if tensor.requires_grad]
+
+    def bytes_to_come(self) -> int:
+        """Estimate the state that its first step will allocate."""
+        if self._optimizer.state:
+            return 0
+        options = self._optimizer.defaults
+        copies = 2 * ("betas" in options) + sum(
+            bool(options.get(k)) for k in ("momentum", "amsgrad")
+        )
+        lazy = torch.nn.parameter.is_lazy
+        return copies * sum(tensor.nbytes for tensor in self.trained() if not lazy(tensor))
+
     def settings(self) -> dict[str, Any]:
         return {
             f"param_groups[{index}].{key}": value

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptmgr.archive.buffers import Allocator
+from ckptmgr.archive.limits import MAX_PICKLE_BYTES, check_limit
 from ckptmgr.archive.reader import PICKLE
 from ckptmgr.archive.writer import Record
-from ckptmgr.state.tensors import Placement
+from ckptmgr.state.tensors import Handling, Placement
 
 STORAGE_NAMES = {
     torch.float64: "DoubleStorage",
@@ -63,11 +64,11 @@ class _Pickler(pickle.Pickler):
         return tuple(obj) if type(obj) is _StorageId else None
 
 
-def pickle_data(data: Any) -> Pickled:
+def pickle_data(data: Any, handling: Handling | None = None) -> Pickled:
     """Return the records for the output of `to_plain`. They refer to the tensors' own memory."""
     dense: list[tuple[torch.Tensor, _Call]] = []
     tree = _replace_tensors(data, dense, {})
-    placement = Placement(tensor for tensor, _ in dense)
+    placement = Placement((tensor for tensor, _ in dense), handling or Handling())
     hooks: OrderedDict[Any, Any] = OrderedDict()
     for tensor, call in dense:
         key, length, offset, stride = placement.views[id(tensor)]
@@ -81,6 +82,7 @@ def pickle_data(data: Any) -> Pickled:
             call.arguments = (storage, *window, tensor.dtype)
     file = io.BytesIO()
     _Pickler(file, protocol=2).dump(tree)
+    check_limit("The state to be saved", "its pickle's size", file.tell(), MAX_PICKLE_BYTES)
     records = [*placement.records, Record.of(PICKLE, file.getvalue())]
     return Pickled(records, placement.wait_for_devices())
 
@@ -88,7 +90,7 @@ def pickle_data(data: Any) -> Pickled:
 def to_bytes(data: Any) -> dict[str, bytearray]:
     """Return a copy of the records for `data`, to send to another rank."""
     copies = {}
-    for name, size, source, _ in pickle_data(data).records:
+    for name, size, source, *_ in pickle_data(data).records:
         copies[name] = bytearray(size if callable(source) else source)
         if callable(source) and size:
             source(memoryview(copies[name]), 0)
@@ -120,9 +122,13 @@ def _replace_tensors(
 
 
 def _call_for(tensor: torch.Tensor, dense: list[tuple[torch.Tensor, _Call]]) -> _Call:
+    call = _call_for_data(tensor, dense)
     if isinstance(tensor, torch.nn.Parameter):
-        data = _call_for(tensor.data, dense)
-        return _Call(torch._utils._rebuild_parameter, data, tensor.requires_grad, OrderedDict())
+        return _Call(torch._utils._rebuild_parameter, call, tensor.requires_grad, OrderedDict())
+    return call
+
+
+def _call_for_data(tensor: torch.Tensor, dense: list[tuple[torch.Tensor, _Call]]) -> _Call:
     if tensor.layout is not torch.strided:  # torch takes a sparse tensor apart into dense ones
         function, parts = tensor.detach().__reduce_ex__(2)
         return _Call(function, *_replace_tensors(parts, dense, {}))

@@ -24,7 +24,7 @@ from ckptmgr.state.tensors import why_unsavable
 KeyPath = tuple[Any, ...]
 Note = tuple[KeyPath, str, Any]
 
-MAX_DEPTH = 100
+MAX_DEPTH = 50  # in pickle a level can count three times against the reader's limit
 _MAX_INT_BITS = 2039  # past this, pickle needs an opcode that torch.load refuses
 _ATOMS = {type(None), bool, float, complex, str, bytes, torch.Size, torch.dtype, torch.device}
 _ATOMS |= {torch.layout, torch.qscheme}

@@ -1,4 +1,4 @@
-"""The objects that a manager carries: which holder each gets, and their place in the file."""
+"""The objects that a manager carries, and which holder each gets."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -51,7 +51,7 @@ class Registry:
         self._register("state", state, self.shared)
         self._register("rank_state", rank_state, self.per_rank)
         self.per_rank[RNG] = GlobalRngHolder(self.device)  # last: other loads may draw from it
-        self._args = args
+        self.args = args
         if args is not None:
             record_args(args)
         # As the script built them, or as the run's first launch did once it has resumed.
@@ -62,20 +62,10 @@ class Registry:
         """Every holder, in the order of loading."""
         return self.shared | self.per_rank
 
-    def capture_rank(self) -> dict[str, Any]:
-        """Return this rank's own state as plain data."""
-        values, about = self._capture(self.per_rank)
-        return {"state": values, "about": about}
-
-    def capture_shared(self, number: int) -> dict[str, Any]:
-        """Return the file's dict, with `["ckptmgr"]["ranks"]` still to be filled."""
-        values, about = self._capture(self.shared)
-        data = {FILE_KEYS.get(name, name): value for name, value in values.items()}
-        data["epoch"] = number
-        if self._args is not None:
-            data["args"] = record_args(self._args)
-        data[EXTRAS] = {"about": about, "ranks": []}
-        return data
+    def is_average(self, name: str) -> bool:
+        """Tell whether an object is a moving average of the model."""
+        holder = self.holders[name]
+        return isinstance(holder, ModuleHolder if name == "model_ema" else AverageHolder)
 
     def device(self) -> torch.device | None:
         """Return the accelerator that this process trains on, without starting one."""
@@ -87,21 +77,9 @@ class Registry:
             return torch.device("cuda", torch.cuda.current_device())
         return None
 
-    def _capture(self, holders: Mapping[str, Holder]) -> tuple[dict[str, Any], dict[str, Any]]:
-        values, about = {}, {}
-        for name, holder in holders.items():
-            try:
-                state = holder.capture()
-            except Exception as error:
-                raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
-            values[name], notes = to_plain(state, name)
-            about[name] = to_plain(holder.describe(), name)[0]
-            about[name] |= {"types": notes, "settings": self.initial_settings[name]}
-        return values, about
-
     def _parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         for name, holder in self.holders.items():
-            if not isinstance(holder, AverageHolder) and name != "model_ema":
+            if not self.is_average(name):
                 yield from ((f"{name}.{key}", tensor) for key, tensor in holder.parameters())
 
     def _parameter_names(self) -> dict[int, str]:
@@ -158,16 +136,6 @@ class Registry:
             f"dict, as in {{'progress': {{{name!r}: ...}}}}, or give it state_dict and "
             "load_state_dict."
         )
-
-
-def unowned_parameters(data: Mapping[str, Any]) -> list[str]:
-    """Return a warning for each optimizer in a file's dict that trains what nobody saves."""
-    return [
-        f"{name} holds {count} parameters that no registered module owns, so their values are not "
-        "saved. Register their module, for example in state={...}."
-        for name, about in data[EXTRAS]["about"].items()
-        if (count := sum(group.count(None) for group in about.get("names", ())))
-    ]
 
 
 def settings(holder: Holder) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -32,12 +32,28 @@ def why_unsavable(tensor: torch.Tensor) -> str | None:
         return "nested and MKL-DNN tensors are not supported"
     if tensor.dtype in (torch.quint4x2, torch.quint2x4):
         return f"{tensor.dtype} is not supported"
-    if tensor.layout is torch.strided and tensor.numel():
-        stored = tensor.untyped_storage().nbytes()
-        return (
-            "its storage has been freed" if _span(tensor).end * tensor.itemsize > stored else None
-        )
+    is_dense = tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
+    if is_dense and tensor.numel() and not _base_address(tensor):
+        return "its storage has been freed"
     return None
+
+
+def _base_address(tensor: torch.Tensor) -> int:
+    return int(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+
+
+def host_bytes(tensor: torch.Tensor, size: int) -> memoryview:
+    """Return `size` bytes from a host tensor's first element. The caller keeps the tensor alive."""
+    return _view_of_address(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
+
+
+class Handling(NamedTuple):
+    """What a manager asks for particular tensors, by their id."""
+
+    positions: Mapping[int, int] = {}
+    """These go first in the file, in this order."""
+    checks: Mapping[int, Callable[[memoryview], None]] = {}
+    """These see the tensor's bytes on their way out."""
 
 
 class View(NamedTuple):
@@ -62,50 +78,57 @@ class Placement:
     tensors in it, so a small view never drags in its whole storage.
     """
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor], handling: Handling) -> None:
+        if positions := handling.positions:
+            tensors = sorted(tensors, key=lambda tensor: positions.get(id(tensor), len(positions)))
+        self._checks = handling.checks
         self.records: list[Record] = []
         self.views: dict[int, View] = {}  # by the id of the tensor
-        self._devices: set[torch.device] = set()
-        groups: dict[object, list[_Span]] = defaultdict(list)
+        self._gpus: set[torch.device] = set()
+        groups: dict[object, list[torch.Tensor]] = defaultdict(list)
         for tensor in tensors:
-            if tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-                storage = (tensor.untyped_storage().data_ptr(), tensor.dtype, tensor.device)
-                groups[storage].append(_span(tensor))
+            if _is_its_bytes(tensor):
+                groups[_base_address(tensor), tensor.dtype, tensor.device].append(tensor)
             else:
-                self._add_compact([tensor])
-        for spans in groups.values():
-            for cluster in _overlapping(spans):
-                self._add(cluster)
+                groups[id(tensor)].append(tensor)
+        for key, group in groups.items():
+            if isinstance(key, int):
+                self._add_compact(group)
+            elif len(group) == 1 and group[0].is_contiguous():  # nearly all, and so kept short
+                self._add_window(group, [0], group[0].numel())
+            else:
+                for cluster in _overlapping([*map(_span, group)]):
+                    self._add_cluster(cluster)
 
     def wait_for_devices(self) -> Allocator:
         """Wait for any stream that may still write the tensors. Return how to stage them."""
-        gpus = [device for device in self._devices if device.type == "cuda"]
-        for device in gpus:
+        for device in self._gpus:
             torch.cuda.synchronize(device)
-        return _allocate_pinned if gpus else allocate_staging
+        return allocate_pinned if self._gpus else allocate_staging
 
-    def _add(self, spans: list[_Span]) -> None:
-        start, first = spans[0].start, spans[0].tensor
+    def _add_cluster(self, spans: list[_Span]) -> None:
+        start = spans[0].start
         length = max(span.end for span in spans) - start
         same: dict[object, list[torch.Tensor]] = defaultdict(list)
         for span in spans:
             same[span.start, span.tensor.shape, span.tensor.stride()].append(span.tensor)
-        if length > sum(tied[0].numel() for tied in same.values()) or not (
-            first.is_cpu or first.is_cuda
-        ):
+        if length <= sum(tied[0].numel() for tied in same.values()):
+            offsets = [span.start - start for span in spans]
+            self._add_window([span.tensor for span in spans], offsets, length)
+        else:
             for tied in same.values():
                 self._add_compact(tied)
-            return
-        size = length * first.element_size()
+
+    def _add_window(self, tensors: list[torch.Tensor], offsets: list[int], length: int) -> None:
+        """Store `length` elements as they lie in memory, from the first tensor's start."""
+        first = tensors[0]
+        size = length * first.itemsize
         if first.is_cpu:
-            data = _view_of_address(first.data_ptr(), size, _READ_ONLY)
+            key = self._record(tensors, size, host_bytes(first, size))
         else:
-            data = _fetcher(lambda: _bytes_from(first, size), size)
-        key = self._record(first, size, data)
-        for span in spans:
-            self.views[id(span.tensor)] = View(
-                key, length, span.start - start, span.tensor.stride()
-            )
+            key = self._record(tensors, size, _fetcher(lambda: _bytes_from(first, size), size))
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            self.views[id(tensor)] = View(key, length, offset, tensor.stride())
 
     def _add_compact(self, tied: list[torch.Tensor]) -> None:
         first, size = tied[0], tied[0].numel() * tied[0].element_size()
@@ -114,22 +137,30 @@ class Placement:
             # On the host, so that a save cannot run a device out of memory.
             return _bytes_from(first.detach().cpu().resolve_conj().resolve_neg().contiguous(), size)
 
-        key = self._record(first, size, _fetcher(compact, size))
+        key = self._record(tied, size, _fetcher(compact, size))
         stride = torch.empty(first.shape, device="meta").stride()
         for tensor in tied:
             self.views[id(tensor)] = View(key, first.numel(), 0, stride)
 
-    def _record(self, tensor: torch.Tensor, size: int, data: memoryview | Fetch) -> str:
+    def _record(self, tensors: list[torch.Tensor], size: int, data: memoryview | Fetch) -> str:
         key = str(len(self.records))
-        self.records.append(Record(f"data/{key}", size, data, owner=tensor))
-        self._devices.add(tensor.device)
+        check = None
+        for tensor in tensors:
+            check = check or self._checks.get(id(tensor))
+        self.records.append(Record(f"data/{key}", size, data, tensors[0], check))
+        if callable(data) and tensors[0].device.type == "cuda":
+            self._gpus.add(tensors[0].device)
         return key
+
+
+def _is_its_bytes(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor's values can be copied straight out of its memory."""
+    addressable = (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
+    return addressable and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _span(tensor: torch.Tensor) -> _Span:
     start = int(tensor.storage_offset())
-    if tensor.is_contiguous():
-        return _Span(start, start + tensor.numel(), tensor)
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return _Span(start, start + reach + 1, tensor)
 
@@ -166,7 +197,8 @@ def _fetcher(produce: Callable[[], torch.Tensor], size: int) -> Fetch:
     return fetch
 
 
-def _allocate_pinned(size: int) -> memoryview:
+def allocate_pinned(size: int) -> memoryview:
+    """Return host memory that a GPU can copy into at full speed."""
     try:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().data
     except RuntimeError:  # the system limits pinned memory; a slower save beats none

@@ -4,13 +4,14 @@ import io
 import pickle
 from argparse import Namespace
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ckptmgr.archive.pickle_scan import scan_pickle
 from ckptmgr.archive.reader import PICKLE, damaged
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.pickling import STORAGE_NAMES
@@ -84,7 +85,8 @@ class _Unpickler(pickle.Unpickler):
     def __init__(
         self, records: Mapping[str, memoryview], location: str, root: str, partial: bool
     ) -> None:
-        super().__init__(io.BytesIO(records[root]), encoding="utf-8")
+        scan_pickle(data := bytes(records[root]), location)
+        super().__init__(io.BytesIO(data), encoding="utf-8")
         self._records, self._location, self._partial = records, location, partial
         self._storages: dict[str, torch.UntypedStorage] = {}
 
@@ -201,8 +203,13 @@ def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
     return text.encode("latin1")
 
 
-def _path(*parts: Iterable[str]) -> Path:
-    return Path(*map(str, parts))
+def _collecting(kind: Callable[[Any], Any]) -> Callable[..., Any]:
+    def build(items: Any = ()) -> Any:
+        if type(items) not in (list, tuple, dict):  # an expanded tensor can be endless
+            raise TypeError(f"expected a list of items, found a {type(items).__name__}")
+        return kind(items)
+
+    return build
 
 
 _MODULES = {
@@ -225,14 +232,14 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
     "builtins.bytes": _bytes,
     "builtins.complex": complex,
-    "builtins.set": set,
-    "collections.Counter": Counter,
-    "collections.OrderedDict": OrderedDict,
+    "builtins.set": _collecting(set),
+    "collections.Counter": _collecting(Counter),
+    "collections.OrderedDict": _collecting(OrderedDict),
     "numpy._core.multiarray.scalar": _numpy_scalar,
     "numpy.dtype": _NumpyType,
-    "pathlib.PosixPath": _path,
-    "pathlib.WindowsPath": _path,
-    "torch.Size": torch.Size,
+    "pathlib.PosixPath": Path,
+    "pathlib.WindowsPath": Path,
+    "torch.Size": _collecting(torch.Size),
     "torch.device": torch.device,
     "torch.serialization._get_layout": _LAYOUTS.__getitem__,
 }

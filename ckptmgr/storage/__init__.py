@@ -8,7 +8,16 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.storage.base import Folder, Reader, Upload
 from ckptmgr.storage.local import LocalFolder
 
-__all__ = ["Folder", "Location", "Reader", "Upload", "open_folder", "open_parent", "protocol_of"]
+__all__ = [
+    "Folder",
+    "Location",
+    "Reader",
+    "Upload",
+    "open_folder",
+    "open_parent",
+    "protocol_of",
+    "same_folder",
+]
 
 Location = str | os.PathLike[str]
 
@@ -44,6 +53,13 @@ def open_parent(location: Location, options: Mapping[str, Any] | None = None) ->
     if name in ("", ".", ".."):
         raise CheckpointError(f"{text} names a folder. Give the location of a file.")
     return open_folder(parent + slash or ".", options), name
+
+
+def same_folder(first: Folder, second: Folder) -> bool:
+    """Tell whether two folders are one, through any symbolic links."""
+    if isinstance(first, LocalFolder) and isinstance(second, LocalFolder):
+        return os.path.realpath(first.url) == os.path.realpath(second.url)
+    return first.url == second.url
 
 
 def _text(location: Location) -> str:

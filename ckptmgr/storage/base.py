@@ -1,5 +1,6 @@
 """The contract that every back end keeps. Storage sees names and bytes, nothing else."""
 
+import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Protocol
 from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
 
 MIB = 1 << 20
+STALE_AFTER_S = 3600.0
+"""An upload that has made no progress for this long has no live job behind it."""
 
 
 class Reader(Protocol):
@@ -39,6 +42,9 @@ class Folder(ABC):
     workers = 1
     """How many transfers to run at once. With 1, chunks are written in order."""
 
+    reuses_chunks = False
+    """Whether a chunk that equals the previous file's at the same offset costs no transfer."""
+
     def __init__(self, url: str) -> None:
         self.url = url
 
@@ -67,13 +73,25 @@ class Folder(ABC):
         """Delete a file, if it is there."""
 
     @abstractmethod
+    def sweep(self, prefix: str) -> None:
+        """Discard what dead jobs left of uploads whose names start with `prefix`."""
+
+    @abstractmethod
     def move(self, name: str, subfolder: str) -> None:
         """Move a file, if it is there, into a subfolder. It is never absent from both."""
 
 
-def temporary_name(name: str) -> str:
+def temporary_name(name: str, machine: str = "0" * 8) -> str:
     """Return a hidden, unique name for a file that is on its way to being `name`."""
-    return f".{name[:48]}.{secrets.token_hex(8)}.tmp"
+    return f".{name[:48]}.{machine}-{secrets.token_hex(8)}.tmp"
+
+
+def machine_of(temporary: str, prefix: str) -> str | None:
+    """Return who wrote a file from `temporary_name`. None if it is no such file for `prefix`."""
+    match = re.fullmatch(
+        rf"\.{re.escape(prefix)}.*\.([0-9a-f]{{8}})-[0-9a-f]{{16}}\.tmp", temporary
+    )
+    return match[1] if match else None
 
 
 def taken(location: str) -> ConflictError:

@@ -1,6 +1,7 @@
 """Any other fsspec filesystem: write under a temporary name, check the size, then move."""
 
 import posixpath
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -8,7 +9,15 @@ from typing import Any
 import fsspec
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.storage.base import Folder, missing, reporting, taken, temporary_name
+from ckptmgr.storage.base import (
+    STALE_AFTER_S,
+    Folder,
+    machine_of,
+    missing,
+    reporting,
+    taken,
+    temporary_name,
+)
 
 
 class GenericFolder(Folder):
@@ -52,6 +61,14 @@ class GenericFolder(Folder):
     def delete(self, name: str) -> None:
         with reporting("delete", self.locate(name)), suppress(FileNotFoundError):
             self.fs.rm_file(self.path(name))
+
+    def sweep(self, prefix: str) -> None:
+        for name in self.sizes():
+            if machine_of(name, prefix):
+                with reporting("read the age of", self.locate(name)):
+                    idle_s = time.time() - self.fs.modified(self.path(name)).timestamp()
+                if idle_s > 24 * STALE_AFTER_S:  # the store's time zone may be any
+                    self.delete(name)
 
     def move(self, name: str, subfolder: str) -> None:
         with reporting("move", self.locate(name)):

@@ -4,12 +4,24 @@ import ctypes
 import errno
 import fcntl
 import os
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.base import Folder, missing, reporting, taken, temporary_name
+from ckptmgr.storage.base import (
+    STALE_AFTER_S,
+    Folder,
+    machine_of,
+    missing,
+    reporting,
+    taken,
+    temporary_name,
+)
 
 _BLOCK = 4096
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
@@ -48,7 +60,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator["_Upload"]:
-        temporary = self.locate(temporary_name(name))
+        temporary = self.locate(temporary_name(name, _machine()))
         with reporting("write", self.locate(name)):
             _make_folder(self.url)
             upload = _Upload(temporary, self.locate(name))
@@ -64,13 +76,25 @@ class LocalFolder(Folder):
         with reporting("delete", self.locate(name)), suppress(FileNotFoundError):
             os.unlink(self.locate(name))
 
+    def sweep(self, prefix: str) -> None:
+        for name in self.sizes():
+            if machine := machine_of(name, prefix):
+                # An error means that its writer holds the lock, or has just finished.
+                with suppress(OSError), open(self.locate(name), "r+b") as file:
+                    status = os.fstat(file.fileno())
+                    is_stale = time.time() - status.st_mtime > STALE_AFTER_S
+                    # Some mounts keep locks per machine, and an empty file may not be locked yet.
+                    can_tell = _lock(file.fileno()) and machine == _machine() and status.st_size
+                    if is_stale or can_tell:
+                        os.unlink(file.name)
+
     def move(self, name: str, subfolder: str) -> None:
-        target = self.locate(subfolder)
-        with reporting("move", self.locate(name)):
-            _make_folder(target)
-            with suppress(FileNotFoundError):
-                os.rename(self.locate(name), os.path.join(target, name))
-            _sync_folder(target)
+        source, folder = self.locate(name), self.locate(subfolder)
+        with reporting("move", source), suppress(FileNotFoundError):
+            _make_folder(folder)
+            _link(source, os.path.join(folder, name))
+            _sync_folder(folder)
+            self.delete(name)
             _sync_folder(self.url)
 
 
@@ -132,6 +156,7 @@ class _Upload(_File):
     def __init__(self, temporary: str, path: str) -> None:
         super().__init__(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._temporary, self._path = temporary, path
+        _lock(self._fd, wait=True)
 
     def reserve(self, size: int) -> None:
         """Claim the space now: a full disk fails at once, and writes need not take turns."""
@@ -154,24 +179,44 @@ class _Upload(_File):
             if replace:
                 os.replace(self._temporary, self._path)
             else:
-                self._claim_name()
+                _link(self._temporary, self._path)
             _sync_folder(os.path.dirname(self._path))
 
-    def _claim_name(self) -> None:
-        try:
-            os.link(self._temporary, self._path)
-        except FileExistsError:
-            if not os.path.samefile(self._temporary, self._path):  # NFS may repeat our own call
-                raise taken(self._path) from None
-        except OSError as error:
-            if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV}:
-                raise
-            # Without hard links the check and the rename are two steps.
-            if os.path.lexists(self._path):
-                raise taken(self._path) from None
-            os.rename(self._temporary, self._path)
-        else:
-            os.unlink(self._temporary)
+
+def _link(source: str, target: str) -> None:
+    """Give a file a name that is not in use. Its old name may or may not remain."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        if not os.path.samefile(source, target):  # NFS may repeat our own call
+            raise taken(target) from None
+    except OSError as error:
+        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV}:
+            raise
+        # Without hard links the check and the rename are two steps.
+        if os.path.lexists(target):
+            raise taken(target) from None
+        os.rename(source, target)
+
+
+def _lock(fd: int, *, wait: bool = False) -> bool:
+    """Take the lock that marks a temporary file as in use. Return False if the mount has none."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def _machine() -> str:
+    """Return a name for this boot of this machine: the scope in which locks surely work."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return secrets.token_hex(4)
 
 
 def _is_aligned(view: memoryview) -> bool:

@@ -3,14 +3,15 @@
 import multiprocessing
 import os
 import queue
+import socket
 import traceback
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ckptmgr.manager", "torch._dynamo", "tests.helpers", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["ckptmgr.manager", "torch._dynamo", "tests.helpers", "pytest"])
 
 
 def _main(function, arguments, rank, size, port, backend, results):
@@ -31,10 +32,12 @@ def _main(function, arguments, rank, size, port, backend, results):
 
 def launch(function, *arguments, size=2, backend="gloo", survivors=None):
     """Return `function(rank, *arguments)` of each rank that survives."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    results, values = _CONTEXT.Queue(), {}
+    listener = socket.create_server(("127.0.0.1", 0))  # left to itself, it listens everywhere
+    address, options = listener.getsockname(), {"is_master": True, "wait_for_workers": False}
+    store = dist.TCPStore(*address, **options, master_listen_fd=listener.detach())
+    results, values = CONTEXT.Queue(), {}
     processes = [
-        _CONTEXT.Process(
+        CONTEXT.Process(
             target=_main, args=(function, arguments, rank, size, store.port, backend, results)
         )
         for rank in range(size)

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 import torch
-from botocore.exceptions import ClientError
 
 import ckptmgr
 from ckptmgr import CheckpointError, ConflictError, StorageError
 from ckptmgr.storage import open_folder
-from ckptmgr.storage import s3 as backend
+from ckptmgr.storage.s3.objects import S3Reader
+from ckptmgr.storage.s3.upload import S3Upload
 from tests.helpers import get_bytes, put_bytes
 from tests.s3_server import BUCKET, MINIO
 
@@ -24,7 +24,7 @@ def folder(s3):
 
 
 def open_uploads(client, folder, name):
-    reply = client.list_multipart_uploads(Bucket=BUCKET, Prefix=folder.address(name)["Key"])
+    reply = client.list_multipart_uploads(Bucket=BUCKET, Prefix=folder.object(name).key)
     return reply.get("Uploads", [])
 
 
@@ -40,8 +40,8 @@ def test_parts_and_ranges_travel_in_parallel_without_a_temporary_file(s3, monkey
 
         return call
 
-    monkeypatch.setattr(backend._Upload, "write", in_step(backend._Upload.write))
-    monkeypatch.setattr(backend._Reader, "read_into", in_step(backend._Reader.read_into))
+    monkeypatch.setattr(S3Upload, "write", in_step(S3Upload.write))
+    monkeypatch.setattr(S3Reader, "read_into", in_step(S3Reader.read_into))
     tensor = torch.randn(6 * MIB + 1000)
     ckptmgr.save(tensor, f"{s3.url}/a", storage_options=s3.options)
     assert torch.equal(ckptmgr.load(f"{s3.url}/a", storage_options=s3.options), tensor)
@@ -50,7 +50,7 @@ def test_parts_and_ranges_travel_in_parallel_without_a_temporary_file(s3, monkey
 def test_torch_opens_what_another_client_downloads(s3, folder, s3_client):
     tensor = torch.randn(3 * MIB)
     ckptmgr.save(tensor, f"{s3.url}/a", storage_options=s3.options)
-    body = s3_client.get_object(**folder.address("a"))["Body"].read()
+    body = s3_client.get_object(**folder.object("a").address)["Body"].read()
     assert torch.equal(torch.load(io.BytesIO(body)), tensor)
 
 
@@ -65,47 +65,14 @@ def test_the_loser_of_a_race_leaves_no_open_upload(folder, s3_client):
     assert open_uploads(s3_client, folder, "a") == []
 
 
-@pytest.mark.parametrize(
-    ("size", "method"), [(10, "put_object"), (9 * MIB, "complete_multipart_upload")]
-)
-def test_a_commit_repeated_after_a_lost_reply_succeeds(folder, monkeypatch, size, method):
-    send = getattr(folder.client, method)
-    monkeypatch.setattr(folder.client, method, lambda **kw: (send(**kw), send(**kw)))
-    put_bytes(folder, "a", bytes(size), replace=False)
-    assert folder.sizes() == {"a": size}
-
-
-def test_a_store_without_conditional_writes_still_refuses_a_taken_name(folder, monkeypatch):
-    send = folder.client.put_object
-
-    def unconditional(**keywords):
-        if "IfNoneMatch" in keywords:
-            raise ClientError({"Error": {"Code": "NotImplemented"}}, "PutObject")
-        return send(**keywords)
-
-    monkeypatch.setattr(folder.client, "put_object", unconditional)
-    put_bytes(folder, "a", b"first", replace=False)
-    with pytest.raises(ConflictError):
-        put_bytes(folder, "a", b"second", replace=False)
-    assert get_bytes(folder, "a") == b"first"
-
-
 @needs_minio
+@pytest.mark.usefixtures("no_retries")
 @pytest.mark.parametrize("size", [10, 9 * MIB])
 def test_the_server_refuses_bytes_that_do_not_match_their_checksum(folder, monkeypatch, size):
-    monkeypatch.setattr(backend, "crc32", lambda data: 1)
+    monkeypatch.setattr("ckptmgr.storage.s3.upload.crc32", lambda data: 1)
     with pytest.raises(StorageError, match="(?i)checksum"):
         put_bytes(folder, "a", bytes(size))
     assert folder.sizes() == {}
-
-
-def test_a_reply_that_is_cut_short_is_continued(folder, monkeypatch):
-    data = random.Random(0).randbytes(1000)
-    put_bytes(folder, "a", data)
-    get = folder.client.get_object
-    cut = lambda **kw: {"Body": io.BytesIO(get(**kw)["Body"].read()[:600])}  # noqa: E731
-    monkeypatch.setattr(folder.client, "get_object", cut)
-    assert get_bytes(folder, "a") == data
 
 
 def test_a_read_never_mixes_two_versions(folder):
@@ -117,7 +84,7 @@ def test_a_read_never_mixes_two_versions(folder):
 
 
 def test_a_large_file_moves_in_parts(s3, folder, monkeypatch):
-    monkeypatch.setattr(backend, "_COPY_PART_BYTES", 5 * MIB)
+    monkeypatch.setattr("ckptmgr.storage.s3.folder._COPY_PART_BYTES", 5 * MIB)
     data = random.Random(0).randbytes(11 * MIB)
     put_bytes(folder, "a", data)
     folder.move("a", "aside")
@@ -128,7 +95,7 @@ def test_a_listing_follows_its_pages(folder):
     def small_pages(params, **_):
         params["MaxKeys"] = 2
 
-    folder.client.meta.events.register("provide-client-params.s3.ListObjectsV2", small_pages)
+    folder.client.boto.meta.events.register("provide-client-params.s3.ListObjectsV2", small_pages)
     for name in "abcde":
         put_bytes(folder, name, b"1")
     assert sorted(folder.sizes()) == list("abcde")

@@ -1,0 +1,18 @@
+"""Bounds on what a file may ask of a reader. They lie far above real use, and bind writers too."""
+
+from ckptmgr.errors import CheckpointError
+
+MAX_RECORDS = 2_000_000
+MAX_DIRECTORY_BYTES = 256 << 20
+MAX_METADATA_BYTES = 16 << 20
+MAX_PICKLE_BYTES = 1 << 30
+MAX_NESTING = 200
+
+
+def check_limit(location: str, what: str, amount: int, limit: int) -> None:
+    """Refuse an amount past its limit. That is not damage, so nothing falls back."""
+    if amount > limit:
+        raise CheckpointError(
+            f"{location} is past a limit of ckptmgr: {what} is {amount:,}, and at most {limit:,} "
+            "is allowed. Keep bulk data in a few large tensors."
+        )

@@ -1,0 +1,111 @@
+"""Decides which files a `resume` tries, among all the places that hold copies."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.listing import Listed, describe
+from ckptmgr.errors import CheckpointError, NotFoundError, log
+from ckptmgr.run import Run
+from ckptmgr.secrets import mask_urls
+from ckptmgr.state.holder import listing
+from ckptmgr.storage import Folder, Location, open_parent, same_folder
+
+Source = int | CheckpointInfo | Location | None
+
+
+class Place(NamedTuple):
+    """A writer's own folder, or the mirror, which rank 0 reads."""
+
+    is_mirror: bool
+    rank: int
+
+
+MIRROR = Place(is_mirror=True, rank=0)
+Listings = Mapping[Place, Mapping[str, Listed]]
+
+
+class Copy(NamedTuple):
+    """A file to try."""
+
+    place: Place
+    name: str
+    outside: str | None = None
+    """Its location, if it is not one of the run's own."""
+
+
+class Choice(NamedTuple):
+    """The files to try in turn, and whether the user named the checkpoint."""
+
+    copies: list[Copy]
+    explicit: bool
+
+
+def numbered_copies(listings: Listings) -> list[Copy]:
+    """Return every numbered checkpoint, newest first, and of equal copies the nearest first."""
+    copies = [Copy(p, name) for p in sorted(listings) for _, name in names.numbered(listings[p])]
+    return _newest_first(copies, listings)
+
+
+def choose(run: Run, listings: Listings, source: Source) -> Choice:
+    """Return what `source` stands for."""
+    url, copies = run.history.folder.url, numbered_copies(listings)
+    if isinstance(source, CheckpointInfo):
+        source = source.path
+    if isinstance(source, str) and source.isdecimal():  # as a command line gives it
+        source = int(source)
+    if source is None or source == "":
+        named = names.named({name for files in listings.values() for name in files})
+        if named and not copies:
+            log.warning(
+                "%s holds %s but no numbered checkpoint, so this is a new run. To go on from one, "
+                "pass its path to resume().",
+                *(url, listing(named)),
+            )
+        return Choice(copies, explicit=False)
+    if isinstance(source, str | os.PathLike):
+        return _choose_location(run, listings, *open_parent(source, run.options_for(source)))
+    if isinstance(source, bool) or not hasattr(source, "__index__"):
+        raise CheckpointError(
+            f"Cannot resume from {source!r}. Pass a number, a CheckpointInfo, a path or a URL, or "
+            "nothing for the newest checkpoint."
+        )
+    if wanted := [copy for copy in copies if names.number_of(copy.name) == int(source)]:
+        return Choice(wanted, explicit=True)
+    present = listing(dict.fromkeys(copy.name for copy in copies)) or "none"
+    raise NotFoundError(f"{url} has no checkpoint {source}. It has {present}.")
+
+
+def _choose_location(run: Run, listings: Listings, folder: Folder, name: str) -> Choice:
+    inside = any(same_folder(folder, history.folder) for history in run.histories)
+    copies = [Copy(place, name) for place in sorted(listings) if name in listings[place]]
+    if inside and copies:
+        return Choice(_newest_first(copies, listings), explicit=True)
+    if _descends_from(listings, folder, name):
+        log.info("The run already descends from %s, so it continues.", folder.locate(name))
+        return Choice(numbered_copies(listings), explicit=False)
+    return Choice([Copy(Place(False, 0), name, folder.locate(name))], explicit=True)
+
+
+def _newest_first(copies: list[Copy], listings: Listings) -> list[Copy]:
+    # A file that cannot be read may be the newest of its number, so it is not passed over.
+    def key(copy: Copy) -> tuple[int, bool, float]:
+        file = listings[copy.place][copy.name]
+        number, time = file.age()
+        return -number, copy.place.is_mirror or not file.problem, -time
+
+    return sorted(copies, key=key)
+
+
+def _descends_from(listings: Listings, folder: Folder, name: str) -> bool:
+    files = [listings[copy.place][copy.name] for copy in numbered_copies(listings)]
+    newest = next((file for file in files if not file.problem), None)
+    if newest is None:
+        return bool(files)  # they may, and starting over would hide that they are unreadable
+    if not (newest.metadata and (origin := newest.metadata.origin)):
+        return False
+    # The location first: the source may have been deleted or overwritten since.
+    if origin.location == mask_urls(folder.locate(name)):
+        return True
+    return origin.write_id == describe(folder, name).write_id

@@ -1,0 +1,155 @@
+"""Takes a registry's objects to the dict that a file holds."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.state.args import record_args
+from ckptmgr.state.finite import check_finite
+from ckptmgr.state.frozen import digest, leave_out
+from ckptmgr.state.holder import Holder
+from ckptmgr.state.modules import ModuleHolder
+from ckptmgr.state.optimizers import OptimizerHolder
+from ckptmgr.state.plain import KeyPath, to_plain
+from ckptmgr.state.registry import EXTRAS, FILE_KEYS, Registry
+from ckptmgr.state.tensors import Handling
+
+Digests = Mapping[str, Mapping[str, str]]
+"""For each module by name, the digests of its frozen parameters by key."""
+
+
+def frozen_digests(registry: Registry) -> Digests:
+    """Return the digests of the parameters that are frozen now."""
+    digests = {
+        name: {
+            key: value
+            for key, tensor in holder.parameters()
+            if not tensor.requires_grad and (value := digest(tensor))
+        }
+        for name, holder in registry.shared.items()
+        if isinstance(holder, ModuleHolder) and not registry.is_average(name)
+    }
+    # All of an average may be marked frozen, so it follows the model.
+    averages = filter(registry.is_average, registry.shared)
+    return digests | {name: digests.get("model", {}) for name in averages}
+
+
+def expected_bytes(registry: Registry, skip_frozen: bool) -> int:
+    """Estimate the size of a checkpoint once training is under way."""
+    sizes: dict[int, int] = {}
+    to_come = 0
+    for holder in registry.shared.values():
+        if isinstance(holder, OptimizerHolder):
+            to_come += holder.bytes_to_come()
+            tensors = [tensor for _, tensor in _tensors_in(holder.live_state(), ())]
+        else:
+            tensors = [t for _, t in holder.parameters() if t.requires_grad or not skip_frozen]
+        dense = (
+            t for t in tensors if t.layout is torch.strided and not torch.nn.parameter.is_lazy(t)
+        )
+        sizes |= {id(tensor): tensor.nbytes for tensor in dense}
+    return sum(sizes.values()) + to_come
+
+
+class Capture:
+    """All state as plain data. Its tensors are still the live ones."""
+
+    def __init__(self, registry: Registry, base: Digests) -> None:
+        """Tensors that still equal the `base` model's are left out."""
+        self._registry = registry
+        self._values, self._about = self._take(registry.shared)
+        for name, digests in base.items():
+            self._about[name]["frozen"] = leave_out(self._values[name], digests)
+        values, about = self._take(registry.per_rank)
+        self.own = {"state": values, "about": about}
+        """This rank's own state."""
+
+    def file(self, number: int, ranks: list[Any]) -> dict[str, Any]:
+        """Return the file's dict, given every rank's `own`."""
+        data = {FILE_KEYS.get(name, name): value for name, value in self._values.items()}
+        data["epoch"] = number
+        if self._registry.args is not None:
+            data["args"] = record_args(self._registry.args)
+        data[EXTRAS] = {"about": self._about, "ranks": ranks}
+        return data
+
+    def warnings(self) -> list[str]:
+        """Return a warning for each optimizer that trains what nobody saves."""
+        return [
+            f"{name} holds {count} parameters that no registered module owns, so their values are "
+            "not saved. Register their module, for example in state={...}."
+            for name, about in self._about.items()
+            if (count := sum(group.count(None) for group in about.get("names", ())))
+        ]
+
+    def handling(self, guarded: bool, stable_layout: bool) -> Handling:
+        """Return what the writer should do with particular tensors."""
+        checks = {
+            id(tensor): partial(check_finite, name, path, tensor.dtype, allow_inf)
+            for name, path, tensor, allow_inf in (self._watched() if guarded else ())
+        }
+        order = dict.fromkeys(map(id, self._stable_first() if stable_layout else ()))
+        return Handling({key: position for position, key in enumerate(order)}, checks)
+
+    def _take(self, holders: Mapping[str, Holder]) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, about = {}, {}
+        for name, holder in holders.items():
+            try:
+                state = holder.capture()
+            except Exception as error:
+                raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
+            values[name], notes = to_plain(state, name)
+            about[name] = to_plain(holder.describe(), name)[0]
+            about[name] |= {"types": notes, "settings": self._registry.initial_settings[name]}
+        return values, about
+
+    def _watched(self) -> Iterator[tuple[str, KeyPath, torch.Tensor, bool]]:
+        """Yield parameters and optimizer state. Buffers may hold infinity, as masks do."""
+        for name, holder in self._registry.shared.items():
+            value = self._values[name]
+            if isinstance(holder, OptimizerHolder):
+                for path, tensor in _tensors_in(value.get("state"), ("state",)):
+                    yield name, path, tensor, True
+                continue
+            keys = (
+                {key for key, _ in holder.parameters()} if isinstance(holder, ModuleHolder) else ()
+            )
+            for path, tensor in _tensors_in(value, ()):
+                if isinstance(tensor, torch.nn.Parameter) or (path and path[0] in keys):
+                    yield name, path, tensor, False
+
+    def _stable_first(self) -> Iterator[torch.Tensor]:
+        """Order each module's tensors so that those likely to stay the same lie together.
+
+        This is a guess, and decides only the layout. Each module stays in one run of the file,
+        because a resume frees memory in such runs.
+        """
+        holders = self._registry.shared
+        optimizers = [h for h in holders.values() if isinstance(h, OptimizerHolder)]
+        trained = {id(tensor) for optimizer in optimizers for tensor in optimizer.trained()}
+        stable = {
+            name: {
+                key
+                for key, tensor in holder.parameters()
+                if not (id(tensor) in trained if optimizers else tensor.requires_grad)
+            }
+            for name, holder in holders.items()
+            if isinstance(holder, ModuleHolder)
+        }
+        for name, keys in stable.items():
+            if self._registry.is_average(name):
+                keys = stable.get("model", keys)
+            found = list(_tensors_in(self._values[name], ()))
+            found.sort(key=lambda item: (item[0][0] not in keys, -item[1].numel()))
+            yield from (tensor for _, tensor in found)
+
+
+def _tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(item, (*path, key))

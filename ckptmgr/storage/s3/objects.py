@@ -1,0 +1,64 @@
+"""One object in a bucket: its headers, and ranged reads of one version of it."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from botocore.exceptions import ClientError
+
+from ckptmgr.storage.base import MIB
+from ckptmgr.storage.s3.client import Client, code_of
+
+
+class S3Object(NamedTuple):
+    """A key, which may or may not exist."""
+
+    client: Client
+    bucket: str
+    key: str
+
+    @property
+    def address(self) -> dict[str, str]:
+        """The arguments that name it to boto3."""
+        return {"Bucket": self.bucket, "Key": self.key}
+
+    @property
+    def url(self) -> str:
+        """Its URL."""
+        return f"s3://{self.bucket}/{self.key}"
+
+    def head(self) -> dict[str, Any] | None:
+        """Return its headers, or None if it is not there."""
+        try:
+            return dict(self.client.call("head_object", **self.address))
+        except ClientError as error:
+            if code_of(error) in ("404", "NoSuchKey"):
+                return None
+            raise
+
+
+class S3Reader:
+    """Reads the version of an object that `head` describes."""
+
+    def __init__(self, source: S3Object, head: Mapping[str, Any]) -> None:
+        self._source, self._etag = source, head["ETag"]
+        self.size = int(head["ContentLength"])
+
+    def read_into(self, view: memoryview, offset: int) -> None:
+        source, end = self._source, offset + len(view)
+
+        def read_the_rest(boto: Any) -> None:
+            nonlocal view
+            if not view:
+                return
+            wanted = f"bytes={end - len(view)}-{end - 1}"
+            reply = boto.get_object(**source.address, Range=wanted, IfMatch=self._etag)
+            with closing(reply["Body"]) as body:
+                while view and (data := body.read(min(len(view), MIB))):
+                    view[: len(data)] = data
+                    view = view[len(data) :]
+            if view:
+                raise ConnectionError(f"the reply ended {len(view)} bytes early")
+
+        with source.client.reporting("read", source.url):
+            source.client.retry(read_the_rest)

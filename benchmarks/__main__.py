@@ -30,6 +30,6 @@ for section in args.sections or SECTIONS:
     print(f"Running {section}", file=sys.stderr)
     with tempfile.TemporaryDirectory(dir=args.directory) as root:
         SECTIONS[section](results, Path(root).resolve(), args.repeats)
-print(table := report.markdown(results))
-(args.directory / "results.md").write_text(table + "\n")
+    (args.directory / "results.md").write_text(report.markdown(results) + "\n")
+print(report.markdown(results))
 report.chart(results, args.directory / "results.png")

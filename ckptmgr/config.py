@@ -33,7 +33,7 @@ class CheckpointConfig(Settings):
     skip_frozen: bool = False
     check_finite: bool = True
     stop_signals: tuple[str, ...] = ()
-    timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0)
+    timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=1e9)
 
     @model_validator(mode="before")
     @classmethod
@@ -52,7 +52,7 @@ class CheckpointConfig(Settings):
     def _signals_to_names(cls, values: object) -> object:
         if isinstance(values, str) or not isinstance(values, Iterable):
             return (_signal_name(values),)
-        return tuple(map(_signal_name, values))
+        return tuple(sorted(map(_signal_name, values)))
 
     @field_validator("timeout", mode="before")
     @classmethod

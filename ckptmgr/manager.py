@@ -19,6 +19,7 @@ from ckptmgr.errors import CheckpointError, StorageError, log
 from ckptmgr.policy import Every, Keep, ranked
 from ckptmgr.ranks import Team
 from ckptmgr.resuming import Resume
+from ckptmgr.rewinding import set_aside
 from ckptmgr.run import Progress, Run
 from ckptmgr.saving import Saver
 from ckptmgr.schedule import Schedule
@@ -119,7 +120,7 @@ class CheckpointManager:
             "model_ema": model_ema,
         }
         registry = Registry(keywords, state, rank_state, args)
-        team = Team(process_group, solo, config.timeout, per_node=config.write_on == "node")
+        team = Team(process_group, solo, config)
         self._run = Run(config, registry, team, on_stats)
         self._stopping = Stopping(self._run)
         self._saver = Saver(self._run, self._stopping)
@@ -204,7 +205,8 @@ class CheckpointManager:
         registry = self._run.registry
         skipped = check_names(registry, "skip", skip)
         optional = check_names(registry, "allow_missing", allow_missing)
-        resume = self._resume(self._begin("resume()"), source, skipped, optional)
+        resume = Resume(self._run, self._begin("resume()"))
+        self._restore(resume, source, skipped, optional)
         resume.warn_if_forked()
         resume.start_mirror()
         return self._resumed_from.number + 1 if self._resumed_from else 0
@@ -216,14 +218,16 @@ class CheckpointManager:
         """
         number = _check_number(n)
         call = self._begin(f"rollback({number})")
-        resume = self._resume(call, number, (), ())
-        self._set_aside(call, above=number)
+        resume = Resume(self._run, call)
+        resume.refuse_outage()
+        self._restore(resume, number, (), ())
+        set_aside(self._run, call, above=number)
         resume.start_mirror()
         return number + 1
 
     def restart(self) -> None:
         """Move every checkpoint into a subfolder, so that a new run can begin in the folder."""
-        self._set_aside(self._begin("restart()"), above=None)
+        set_aside(self._run, self._begin("restart()"), above=None)
         self._run.history.adopt({}, None)
         if self._run.mirror:
             self._run.mirror.begin(None, {})
@@ -232,7 +236,7 @@ class CheckpointManager:
         if progress.number is not None:
             progress, self._resumed_from = Progress(), None
         self._run.advance(progress)
-        self._schedule.latest = None
+        self._schedule.start_from(self._resumed_from.number if self._resumed_from else None)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Return the numbered checkpoints committed so far, here or in the mirror, in order."""
@@ -244,7 +248,8 @@ class CheckpointManager:
                 log.warning("Leaving out the mirror. %s", error)
         infos: dict[int, CheckpointInfo] = {}
         for info in sorted(found, key=lambda info: (info.number, bool(info.problem))):
-            infos.setdefault(info.number, info)
+            if info.write_id not in self._run.void_ids:
+                infos.setdefault(info.number, info)
         return list(infos.values())
 
     def best(self) -> CheckpointInfo | None:
@@ -320,29 +325,16 @@ class CheckpointManager:
         run = self._run
         if run.mirror:
             # A stop has had its wait for the mirror, and the job's time is running out.
-            limit_s = 0 if self.should_stop else None
+            limit_s = 0 if self._stopping.has_waited else None
             run.team.agree(call, lambda: run.fed_mirror.wait(limit_s) if run.fed_mirror else None)
 
-    def _resume(
-        self, call: str, source: Source, skip: Collection[str], allow_missing: Collection[str]
-    ) -> Resume:
+    def _restore(
+        self, resume: Resume, source: Source, skip: Collection[str], allow_missing: Collection[str]
+    ) -> None:
         self._saver.staging.release()  # the file needs the room
-        resume = Resume(self._run, call)
-        self._resumed_from = resume.restore(source, skip, allow_missing)
-        self._schedule.latest = None
+        self._resumed_from = info = resume.restore(source, skip, allow_missing)
+        self._schedule.start_from(info.number if info else None)
         self._saver.staging.warm(may_block=True)
-        return resume
-
-    def _set_aside(self, call: str, above: int | None) -> None:
-        def move() -> None:
-            if self._run.fed_mirror:
-                self._run.fed_mirror.pause()
-                self._run.fed_mirror.history.set_aside(above)
-
-        # The mirror first, or a new machine could resume from it what was set aside here.
-        team, history = self._run.team, self._run.history
-        team.agree(call, move)
-        team.agree(call, lambda: history.set_aside(above) if team.writes else None)
 
     def _release(self) -> None:
         self._closed = True

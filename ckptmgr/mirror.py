@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from time import monotonic
 
 from ckptmgr.catalog import names
-from ckptmgr.catalog.history import History, retained_files
+from ckptmgr.catalog.history import DAMAGED, History, retained_files
 from ckptmgr.catalog.listing import Listed, describe, survey
+from ckptmgr.catalog.markers import markers_in
 from ckptmgr.errors import (
     CheckpointError,
     ConflictError,
@@ -158,11 +159,18 @@ class Mirror:
         except (DamagedError, NotFoundError):
             self._unreadable.add(file.write_id)
             raise
-        self.history.prune(self._keep)
+        if any(file not in self._inherited for file in self._wanted.values()):
+            self.history.prune(self._keep)  # only after a save: resuming deletes nothing
 
     def _take_over(self) -> None:
         """Adopt what the mirror holds, unless that is another run, or ahead of what was resumed."""
         listing = survey(self.history.folder)
+        for marker in markers_in(self.history.folder):
+            if any(map(marker.voids, self._wanted.values())):
+                raise ConflictError(
+                    "The run was rolled back or restarted there since this disk's checkpoints were "
+                    "saved, so it is left as it is. Call resume() to go on from that."
+                )
         ours = [file for file in self._inherited if names.number_of(file.name) is not None]
         head = max(ours, key=Listed.age, default=None)
         damaged = [n for n, f in self._damaged.items() if listing.get(n, f).write_id == f.write_id]
@@ -180,7 +188,8 @@ class Mirror:
                 f"It holds {name}, which this run did not resume from, and is left as it is. Call "
                 "resume() to go on from the newest in either place, or use another mirror."
             )
-        self.history.adopt(listing, head.age()[0] if head else None, damaged)
+        number, run_id = (head.age()[0], head.run_id) if head else (None, None)
+        self.history.adopt(listing, number, run_id, dict.fromkeys(damaged, DAMAGED))
         self._is_listed = True
 
     def _lacking(self) -> list[Listed]:
@@ -192,12 +201,10 @@ class Mirror:
         return [file for file in files if file.write_id not in self._unreadable]
 
     def _newest_lacking(self) -> str | None:
-        """Return the name of the newest checkpoint, if that or a later one is not in the mirror."""
-        newest = names.numbered(self.history.files | self._wanted)
-        for name in [name for _, name in newest[-1:]] or names.named(self._wanted):
-            if name in self._wanted and self._lacks(name):
-                return name
-        return None
+        """Return the newest checkpoint, or else a named one, if the mirror lacks it."""
+        newest = [name for _, name in names.numbered(self.history.files | self._wanted)[-1:]]
+        musts = (name for name in [*newest, *names.named(self._wanted)] if name in self._wanted)
+        return next(filter(self._lacks, musts), None)
 
     def _lacks(self, name: str) -> bool:
         file, held = self._wanted[name], self.history.files.get(name)

@@ -3,22 +3,37 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptmgr import policy
 from ckptmgr.archive.metadata import Origin
 from ckptmgr.archive.reader import ArchiveReader, Contents, read_archive
 from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.history import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.listing import Listed, identify, survey
+from ckptmgr.catalog.markers import Marker, markers_in
 from ckptmgr.choosing import MIRROR, Choice, Copy, Place, Source, choose, numbered_copies
 from ckptmgr.errors import DamagedError, MismatchError, StorageError
 from ckptmgr.run import Progress, Run
 from ckptmgr.secrets import mask_urls
 from ckptmgr.state.capture import frozen_digests
+from ckptmgr.state.holder import listing
 from ckptmgr.state.restore import Restore
 from ckptmgr.state.unpickling import unpickle
 from ckptmgr.stats import CheckpointStats, report
 from ckptmgr.storage import Folder, open_parent
+
+
+class _View(NamedTuple):
+    """What one place holds."""
+
+    files: dict[str, Listed]
+    markers: set[Marker]
+
+    def void(self, markers: set[Marker]) -> dict[str, Listed]:
+        """Return the files that a rollback or restart would have moved, had it reached here."""
+        missed = markers - self.markers
+        return {n: file for n, file in self.files.items() if any(m.voids(file) for m in missed)}
 
 
 class Resume:
@@ -28,9 +43,8 @@ class Resume:
         self._run, self._team, self._call = run, run.team, call
         self._started = perf_counter()
         self._here = Place(is_mirror=False, rank=run.team.rank)
-        self._listings = {
-            Place(False, rank): files
-            for rank, files in self._team.agree(call, self._survey).items()
+        views = {
+            Place(False, rank): view for rank, view in self._team.agree(call, self._survey).items()
         }
         self._outage: str | None = None
         if run.mirror is not None:
@@ -38,7 +52,15 @@ class Resume:
             if isinstance(found, str):
                 self._outage = found
             else:
-                self._listings[MIRROR] = found
+                views[MIRROR] = found
+        self._markers = set().union(*(view.markers for view in views.values()))
+        self._void = {place: view.void(self._markers) for place, view in views.items()}
+        self._listings = {
+            place: {
+                name: file for name, file in view.files.items() if name not in self._void[place]
+            }
+            for place, view in views.items()
+        }
         self._damaged: list[Copy] = []
         self._resumed: Listed | None = None
 
@@ -48,8 +70,11 @@ class Resume:
         """Restore the checkpoint that `source` stands for. Return None for a new run."""
         run, team = self._run, self._team
         choice = team.agree(self._call, lambda: None if team.rank else self._choose(source))[0]
+        if void := [file.path for files in self._void.values() for file in files.values()]:
+            team.warn(f"Passing over {listing(void)}: set aside since, by a rollback or restart.")
+        run.void_ids = {file.write_id for files in self._void.values() for file in files.values()}
         if not choice.copies:
-            run.history.adopt({}, None)
+            self._hand_over({}, None, None)
             run.advance(Progress())
             return None
         problems = []
@@ -78,11 +103,16 @@ class Resume:
             + problems[0]
         )
 
+    def refuse_outage(self) -> None:
+        """Raise if the mirror is out of reach."""
+        if self._outage:
+            raise StorageError(f"{self._call} needs the mirror. {self._outage}")
+
     def start_mirror(self) -> None:
         """Let the mirror catch up with what was resumed."""
         if mirror := self._run.fed_mirror:
-            damaged = [copy.name for copy in self._damaged if copy.place == MIRROR]
-            mirror.begin(self._resumed, {name: self._listings[MIRROR][name] for name in damaged})
+            bad = [copy.name for copy in self._damaged if copy.place == MIRROR]
+            mirror.begin(self._resumed, {name: self._listings[MIRROR][name] for name in bad})
             mirror.offer()
 
     def warn_if_forked(self) -> None:
@@ -97,18 +127,21 @@ class Resume:
                 )
                 return
 
-    def _survey(self) -> dict[str, Listed] | None:
+    def _survey(self) -> _View | None:
         run = self._run
         if run.config.skip_frozen and run.base is None:  # before the file can change them
             run.base = frozen_digests(run.registry)
-        return survey(run.history.folder) if self._team.writes else None
+        return self._view(run.history.folder) if self._team.writes else None
 
-    def _survey_mirror(self) -> dict[str, Listed] | str | None:
+    def _view(self, folder: Folder) -> _View:
+        return _View(survey(folder), markers_in(folder) if self._run.has_copies else set())
+
+    def _survey_mirror(self) -> _View | str | None:
         if not (mirror := self._run.fed_mirror):
             return None
         mirror.pause()
         try:
-            return survey(mirror.history.folder)
+            return self._view(mirror.history.folder)
         except StorageError as error:
             return str(error)
 
@@ -165,26 +198,43 @@ class Resume:
     def _adopt(self, copy: Copy, file: Listed, number: int) -> None:
         run = self._run
         if copy.outside:
-            run.history.adopt({}, None)
+            self._hand_over({}, None, None)
             source = Origin(location=mask_urls(file.path), write_id=file.write_id)
             run.advance(Progress(origin=source))
             return
         self._listings[copy.place][copy.name] = self._resumed = file
-        damaged = [bad.name for bad in self._damaged if bad.place == self._here]
-        run.history.adopt(self._listings.get(self._here, {}), number, damaged)
-        origin = file.metadata.origin if file.metadata else None
-        run.advance(Progress(number, self._record(file, number), origin, file.run_id))
+        self._hand_over(self._listings.get(self._here, {}), number, file.run_id)
+        kin = [
+            f
+            for files in self._listings.values()
+            for f in files.values()
+            if f.run_id == file.run_id
+        ]
+        generations = [f.metadata.generation for f in kin if f.metadata]
+        generations += [
+            marker.generation for marker in self._markers if marker.run_id == file.run_id
+        ]
+        origin, record = (
+            file.metadata.origin if file.metadata else None,
+            self._record(file, kin, number),
+        )
+        run.advance(Progress(number, record, origin, file.run_id, max(generations, default=0)))
 
-    def _record(self, resumed: Listed, number: int) -> float | None:
+    def _hand_over(self, files: dict[str, Listed], head: int | None, run_id: str | None) -> None:
+        void = self._void.get(self._here, {})
+        unusable = dict.fromkeys(void, SET_ASIDE)
+        unusable |= {bad.name: DAMAGED for bad in self._damaged if bad.place == self._here}
+        self._run.history.adopt(files | void, head, run_id, unusable)
+
+    def _record(self, resumed: Listed, kin: list[Listed], number: int) -> float | None:
         keep = self._run.config.keep
         ranking = resumed.metadata.ranking if resumed.metadata else None
         same_rule = ranking and (ranking.metric, ranking.mode) == (keep.metric, keep.mode)
         record = ranking.record if ranking and same_rule else None
-        for files in self._listings.values():
-            for earlier, name in names.numbered(files):
-                score = policy.score(keep, files[name].metrics)
-                if earlier <= number and policy.beats(keep, score, record):
-                    record = score
+        for file in kin:
+            score = policy.score(keep, file.metrics)
+            if 0 <= file.age()[0] <= number and policy.beats(keep, score, record):
+                record = score
         return record
 
     def _report(self, file: Listed, number: int) -> None:

@@ -23,6 +23,8 @@ class Progress(NamedTuple):
     record: float | None = None
     origin: Origin | None = None
     run_id: str | None = None
+    generation: int = 0
+    """Rises with each rollback."""
 
 
 class Run:
@@ -43,7 +45,14 @@ class Run:
             self.mirror = Mirror(self.history, folder, config.keep)
         self.base: Digests | None = None
         """With `skip_frozen`, the frozen parameters as the script built them."""
+        self.void_ids: set[str | None] = set()
+        """The files that `resume` found to be left over from before a rollback or restart."""
         self.advance(Progress())
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether the run lies in several places, of which one may be out of date."""
+        return self.mirror is not None or self.config.write_on == "node"
 
     @property
     def fed_mirror(self) -> Mirror | None:

@@ -95,9 +95,11 @@ class Saver:
         stopping = self._stopping
         call = f"save({number})" if name is None else f"save({number}, name={name!r})"
         location = self._save(call, number, metrics, name, mirror)
-        # Asked afterwards, so that this save also answers a signal that came in its course.
-        if stopping.is_asked(call):
-            if name is not None or (self._run.mirror and not mirror):  # no requeue would find it
+        stopping.has_waited = False
+        # Asked afterwards, so that this save also answers a signal that came in its course. A named
+        # one does not: no requeue would find it, and it may be of swapped-in weights.
+        if name is None and stopping.is_asked(call):
+            if self._run.mirror and not mirror:
                 self._save(call, number, metrics, None, mirror=True)
             self.settle(call)
             stopping.complete(call)
@@ -190,6 +192,7 @@ class Saver:
             metrics=metrics,
             ranking=ranking,
             run_id=run.progress.run_id or secrets.token_hex(16),
+            generation=run.progress.generation,
             local_only=not mirror,
             origin=run.progress.origin,
             world_size=run.team.size,

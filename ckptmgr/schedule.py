@@ -22,12 +22,17 @@ class Schedule:
         self._started = False
         self.latest: tuple[int, Any] | None = None
         """The N and metrics of the last call since the last resume."""
+        self._resumed = -1
+
+    def start_from(self, number: int | None) -> None:
+        """Note a resume or restart."""
+        self.latest, self._resumed = None, -1 if number is None else number
 
     def is_due(self, number: int, metrics: Mapping[str, Any] | None) -> bool:
         """Note that N=`number` is finished, and tell whether to save it."""
         run = self._run
         if self.latest is None:
-            previous = -1 if run.progress.number is None else run.progress.number
+            previous = self._resumed if run.progress.number is None else run.progress.number
         elif number <= (previous := self.latest[0]):
             raise CheckpointError(
                 f"maybe_save({number}) follows maybe_save({previous}), but N must rise from call "

@@ -11,14 +11,17 @@ from typing import Any
 
 from ckptmgr.errors import CheckpointError, log
 
+_listeners: set["StopSignals"] = set()
+_earlier: dict[int, Any] = {}  # the handlers that ours has replaced
+
 
 class StopSignals:
     """Only notes a signal: a save inside a handler would catch the state in mid-step."""
 
     def __init__(self, names: Collection[str]) -> None:
         self.pending = False
-        self._pid = os.getpid()
-        self._earlier: dict[int, Any] = {}
+        self.numbers = {int(signal.Signals[name]) for name in names}
+        self.pid = os.getpid()
         if not names:
             return
         if threading.current_thread() is not threading.main_thread():
@@ -28,24 +31,19 @@ class StopSignals:
                 "Worker processes are running already, and a stop signal may kill them and with "
                 "them the trainer. Build the manager before you iterate over a data loader."
             )
-        for number in {signal.Signals[name] for name in names}:
-            self._earlier[number] = signal.signal(number, self._handle) or signal.SIG_DFL
+        _listeners.add(self)
+        for number in self.numbers:
+            if (handler := signal.signal(number, _handle)) is not _handle:
+                _earlier[number] = handler or signal.SIG_DFL
         multiprocessing.util.register_after_fork(self, StopSignals._shield_worker)
 
     def restore(self) -> None:
-        """Put the earlier handlers back, unless somebody has replaced ours since."""
+        """Stop listening, and put back the earlier handlers that no other manager has use for."""
+        _listeners.discard(self)
         if threading.current_thread() is threading.main_thread():
-            for number, handler in self._earlier.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, handler)
-            self._earlier = {}
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() == self._pid:
-            self.pending = True
-        else:  # a forked child must not inherit our calm
-            self.restore()
-            signal.raise_signal(number)
+            for number in self.numbers:
+                if signal.getsignal(number) is _handle and not _listening(number):
+                    signal.signal(number, _earlier[number])
 
     def _shield_worker(self) -> None:
         """In a forked loader worker, heed these signals only if the trainer sent them.
@@ -54,9 +52,9 @@ class StopSignals:
         the trainer before it could save. torch sets its own handler in each worker, so the signals
         are blocked instead.
         """
-        numbers, trainer = set(self._earlier), os.getppid()
+        numbers, trainer = self.numbers, os.getppid()
         is_worker = multiprocessing.current_process().daemon
-        if not (numbers and is_worker and hasattr(signal, "sigwaitinfo")):
+        if not (self in _listeners and is_worker and hasattr(signal, "sigwaitinfo")):
             return
 
         def listen() -> None:
@@ -66,3 +64,15 @@ class StopSignals:
 
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         threading.Thread(target=listen, name="ckptmgr-signals", daemon=True).start()
+
+
+def _listening(number: int) -> list[StopSignals]:
+    return [each for each in _listeners if number in each.numbers and each.pid == os.getpid()]
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    for listener in (listeners := _listening(number)):
+        listener.pending = True
+    if not listeners:  # a forked child, or the manager was closed on another thread
+        signal.signal(number, _earlier[number])
+        signal.raise_signal(number)

@@ -3,6 +3,8 @@
 import threading
 from contextlib import suppress
 
+import torch
+
 from ckptmgr.archive.buffers import BufferPool, allocate_staging
 from ckptmgr.run import Run
 from ckptmgr.state.capture import expected_bytes
@@ -54,3 +56,6 @@ class Staging:
     def release(self) -> None:
         """Free the memory."""
         self.pool().clear()
+        # torch keeps pinned memory for itself until it is told otherwise.
+        if torch.cuda.is_initialized() and hasattr(torch._C, "_host_emptyCache"):
+            torch._C._host_emptyCache()

@@ -16,6 +16,8 @@ class Stopping:
         self._run = run
         self.signals = StopSignals(run.config.stop_signals)
         self.is_done = False
+        self.has_waited = False
+        """Whether the last save has had a stop's wait for the mirror."""
         self._is_watching = bool(run.config.stop_signals)
         self._last_call: float | None = None
 
@@ -50,4 +52,4 @@ class Stopping:
                 log.warning("%s", error)
 
         run.team.agree(call, flush)
-        self.signals.pending, self.is_done = False, True
+        self.signals.pending, self.is_done, self.has_waited = False, True, True

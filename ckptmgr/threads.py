@@ -6,11 +6,13 @@ a script's last background save runs.
 
 import atexit
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from queue import SimpleQueue
 
 from ckptmgr.errors import log
@@ -19,6 +21,8 @@ Task = Callable[[], object]
 
 
 def _start(target: Task, name: str, daemon: bool | None = None) -> threading.Thread | None:
+    if daemon is False:
+        _check_at_a_workers_exit(os.getpid())
     thread = threading.Thread(target=target, name=name, daemon=daemon)
     try:
         thread.start()
@@ -139,6 +143,25 @@ class Background:
 
 
 _unreported: dict[object, int] = {}  # with the process id, since forked children inherit it
+
+
+@cache
+def _check_at_a_workers_exit(pid: int) -> None:
+    """A process that `multiprocessing` forked runs no `atexit` functions, only its finalizers."""
+
+    def check_last() -> None:
+        me = threading.current_thread()
+        threading.main_thread().join()
+        while others := [
+            t
+            for t in threading.enumerate()
+            if t.name.startswith("ckptmgr") and not t.daemon and t is not me
+        ]:
+            others[0].join()
+        _fail_if_unreported()
+
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _start, (check_last, "ckptmgr-exit"), exitpriority=0)
 
 
 @atexit.register

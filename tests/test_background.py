@@ -8,6 +8,7 @@ import torch
 from ckptmgr import CheckpointManager, Every, Keep, StorageError
 from ckptmgr.storage import local
 from tests.helpers import counting, numbers, run_python, write_run
+from tests.ranks.launch import CONTEXT
 
 
 @pytest.fixture
@@ -113,3 +114,14 @@ def test_a_script_whose_last_save_fails_exits_with_an_error(tmp_path):
     result = run_python(ENDS_WITHOUT_WAITING, tmp_path, "fail")
     assert result.returncode == 1
     assert "A background save failed: Cannot commit" in result.stderr
+
+
+def fail_in_a_worker(directory):
+    os.fsync = lambda fd: (threading.main_thread().join(), os.close(-1))
+    counting(directory, async_save=True)[0].save(0)
+
+
+def test_so_does_a_forked_worker(tmp_path):
+    (worker := CONTEXT.Process(target=fail_in_a_worker, args=[tmp_path])).start()
+    worker.join()
+    assert worker.exitcode == 1

@@ -185,6 +185,12 @@ def test_count_saves_at_or_after_each_multiple_across_a_resume(tmp_path):
         manager.maybe_save(39)
 
 
+def test_count_goes_on_from_an_outside_source(tmp_path):
+    source = CheckpointManager(tmp_path / "a").save(41)
+    manager = CheckpointManager(tmp_path / "b", every=Every(count=10))
+    assert [n for n in range(manager.resume(source), 55) if manager.maybe_save(n)] == [49]
+
+
 def test_minutes_count_from_the_last_save(tmp_path, monkeypatch):
     minute = 0
     monkeypatch.setattr(ckptmgr.run, "monotonic", lambda: minute * 60)

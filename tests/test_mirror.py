@@ -178,7 +178,7 @@ def test_close_raises_while_it_is_behind_and_a_restart_catches_up(disk, mirror, 
     assert numbers(manager)[-2:] == [2, 3]
     link.is_down = False
     manager.close()
-    assert saved_in(mirror) == [2, 3]
+    assert saved_in(mirror) == [0, 2, 3]  # without a save, nothing is deleted
 
 
 @pytest.mark.parametrize("local_state", ["empty", "damaged"])
@@ -232,7 +232,58 @@ def test_rollback_and_restart_go_through_the_mirror_first(disk, mirror, link):
     manager.restart()
     manager.save(0)
     manager.close()
-    assert (saved_in(mirror), len(files_in(mirror))) == ([0], 5)
+    assert (saved_in(mirror), len(list(mirror.rglob("*.pth")))) == ([0], 5)
+
+
+@pytest.mark.parametrize("saves", [0, 1])
+@pytest.mark.parametrize(
+    ("call", "start"), [(lambda m: m.rollback(1), 2), (lambda m: m.restart(), 0)]
+)
+def test_an_old_disk_does_not_undo_a_rollback_or_restart(
+    tmp_path, disk, mirror, link, call, start, saves
+):
+    write_run(disk, range(5), mirror=mirror)
+    elsewhere, box = counting(tmp_path / "other", mirror=mirror)
+    call(elsewhere)
+    box["value"] = "new"
+    for number in range(start, start + saves):
+        elsewhere.save(number)
+    elsewhere.close()
+
+    before, link.is_down = files_in(mirror), True
+    unaware, _ = counting(disk, mirror=mirror)
+    unaware.save(unaware.resume())
+    link.is_down = False
+    with pytest.raises(ConflictError, match="rolled back or restarted"):
+        unaware.close()
+    assert files_in(mirror) == before
+
+    for expected in (start + saves, start + saves + 1):
+        manager, box = counting(disk, mirror=mirror)
+        assert (manager.resume(), numbers(manager)) == (expected, list(range(expected)))
+        manager.save(expected)
+        manager.close()
+    assert len(list(disk.glob("set-aside-*/*.pth"))) == 6 - start
+
+
+def test_another_runs_local_best_does_not_evict_this_runs(tmp_path, disk, mirror):
+    keep = Keep(last=1, best=1, metric="loss")
+    counting(disk, keep=keep)[0].save(0, metrics={"loss": 0})
+    with counting(tmp_path / "other", mirror=mirror, keep=keep)[0] as manager:
+        manager.save(1, metrics={"loss": 5})
+    manager, _ = counting(disk, mirror=mirror, keep=keep)
+    with pytest.raises(ConflictError, match="holds checkpoint-0.pth"):
+        manager.save(manager.resume(), metrics={"loss": 6})
+    manager.close()
+    assert (saved_in(disk), saved_in(mirror)) == ([0], [1])
+
+
+def test_finish_raises_if_a_named_checkpoint_is_not_there(disk, mirror, link):
+    manager = write_run(disk, [0], mirror=mirror)
+    link.is_down = True
+    manager.save(0, name="final")
+    with pytest.raises(StorageError, match="checkpoint-final.pth is saved in"):
+        manager.finish()
 
 
 def test_a_folder_cannot_mirror_itself(disk):

@@ -31,7 +31,6 @@ def saved_in(directory):
     [
         lambda manager: manager.maybe_save(1),
         lambda manager: manager.save(1),
-        lambda manager: manager.save(1, name="best"),
         lambda manager: manager.save(1, mirror=False),
     ],
 )
@@ -49,6 +48,28 @@ def test_the_next_call_saves_durably_to_both_places_and_then_says_stop(tmp_path,
     manager.maybe_save(2)
     manager.finish()
     assert numbers(manager) == [1]
+
+
+def test_a_named_save_leaves_the_stop_to_the_next_call_and_later_saves_are_mirrored(tmp_path):
+    manager, box = counting(tmp_path / "a", mirror=tmp_path / "b", **STOP)
+    signal.raise_signal(signal.SIGUSR1)
+    manager.save(0, name="ema")
+    box["value"] = "live"
+    assert (manager.should_stop, manager.maybe_save(0), manager.should_stop) == (False, True, True)
+    manager.save(0, name="last")
+    manager.finish()
+    assert ckptmgr.load(tmp_path / "b/checkpoint-0.pth")["box"]["value"] == "live"
+    assert (tmp_path / "b/checkpoint-last.pth").exists()
+
+
+def test_two_managers_both_hear_and_may_close_in_any_order(tmp_path):
+    before = signal.getsignal(signal.SIGUSR1)
+    managers = [counting(tmp_path / name, **STOP)[0] for name in "ab"]
+    signal.raise_signal(signal.SIGUSR1)
+    for manager in managers:
+        assert manager.maybe_save(0)
+        manager.close()
+    assert signal.getsignal(signal.SIGUSR1) == before
 
 
 def test_a_stalled_mirror_delays_a_stop_only_so_long(tmp_path, monkeypatch, caplog):

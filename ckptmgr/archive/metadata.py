@@ -43,6 +43,7 @@ class Metadata(_Frozen):
     time: datetime = Field(default_factory=partial(datetime.now, UTC))
     write_id: str = Field(default_factory=partial(secrets.token_hex, 16))
     run_id: str | None = None
+    generation: int = 0
     origin: Origin | None = None
     local_only: bool = False
     world_size: int = 1

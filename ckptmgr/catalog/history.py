@@ -19,6 +19,8 @@ from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageEr
 from ckptmgr.policy import Keep, retained
 from ckptmgr.storage import Folder, Upload
 
+DAMAGED, SET_ASIDE = "damaged", "set-aside"
+
 _SWEEP_EVERY_S = 3600.0
 
 
@@ -42,18 +44,29 @@ class History:
 
     @property
     def files(self) -> dict[str, Listed]:
-        """The checkpoints that it wrote or adopted, bar those found damaged. Any thread may ask."""
+        """The checkpoints that it wrote or adopted, bar the unusable. Any thread may ask."""
         return {
-            name: file for name, file in self._known.copy().items() if name not in self._damaged
+            name: file for name, file in self._known.copy().items() if name not in self._unusable
         }
 
     def adopt(
-        self, listing: Mapping[str, Listed], head: int | None, damaged: Collection[str] = ()
+        self,
+        listing: Mapping[str, Listed],
+        head: int | None,
+        run_id: str | None = None,
+        unusable: Mapping[str, str] | None = None,
     ) -> None:
-        """Take over what `resume` listed. It went on from N=`head`, past the `damaged` files."""
-        self._known = dict(listing)
+        """Take over the files that `resume` listed, bar another run's. It went on from N=`head`.
+
+        The next commit moves each `unusable` file to a subfolder with the label that it maps to.
+        """
+        self._unusable = dict(unusable or {})
+        self._known = {
+            name: file
+            for name, file in listing.items()
+            if name in self._unusable or None in (run_id, file.run_id) or file.run_id == run_id
+        }
         self._head = head
-        self._damaged = set(damaged)
         self._attempts: set[str] = set()
         self._extends = False
 
@@ -85,10 +98,11 @@ class History:
         """
         # Remembered first: the commit may land though it raises, or land from another node.
         self._attempts.add(metadata.write_id)
-        damaged = [self._known[name] for name in self._check_folder()]
-        if damaged:
-            aside = self._move([found.name for found in damaged], "damaged")
-            log.warning("Moved damaged checkpoints to %s.", aside)
+        labels = {name: self._unusable.get(name, DAMAGED) for name in self._check_folder()}
+        damaged = [self._known[name] for name, label in labels.items() if label == DAMAGED]
+        for label in set(labels.values()):
+            aside = self._move([name for name in labels if labels[name] == label], label)
+            log.warning("Moved %s checkpoints to %s.", label, aside)
         number = names.number_of(file)
         try:
             upload.commit(replace=number is None or file in self._known)
@@ -100,7 +114,7 @@ class History:
         self._known[file] = Listed(
             file, self.folder.locate(file), size, metadata.write_id, metadata
         )
-        self._damaged.discard(file)
+        self._unusable.pop(file, None)
         if number is not None:
             self._head = max(number, self._head or 0)
         return damaged
@@ -139,10 +153,10 @@ class History:
         # Highest first, so that an interruption leaves a history without holes.
         files = sorted(numbers, key=numbers.__getitem__, reverse=True)
         if files := [name for name in files if above is None or numbers[name] > above]:
-            log.warning("Moved %d checkpoints to %s.", len(files), self._move(files, "set-aside"))
+            log.warning("Moved %d checkpoints to %s.", len(files), self._move(files, SET_ASIDE))
 
     def _check_folder(self) -> list[str]:
-        """Raise unless the newest good checkpoint is ours. Return the damaged files above it."""
+        """Raise unless the newest good checkpoint is ours. Return the files to move aside."""
         self._extends = False
         sizes = self.folder.sizes()
         self._known = {name: file for name, file in self._known.items() if name in sizes}
@@ -160,14 +174,14 @@ class History:
                 continue
             if found.write_id in self._attempts:
                 if known is None or known.write_id != found.write_id:
-                    self._damaged.discard(name)  # another node has dealt with it
+                    self._unusable.pop(name, None)  # another node has dealt with it
                 self._known[name], self._head = found, max(number, self._head or 0)
                 break
             # A file that could not be read when it was listed has no id to compare.
-            unread = known and known.problem and name not in self._damaged
+            unread = known and known.problem and name not in self._unusable
             if known is None or not (unread or known.write_id == found.write_id):
                 raise self._conflict(name)
-            if name in self._damaged:
+            if name in self._unusable:
                 damaged.append(name)
             elif self._head is None or number > self._head:
                 raise self._conflict(name)
@@ -175,7 +189,7 @@ class History:
                 break
         self._extends = True
         return damaged + [
-            name for name in self._damaged if name in self._known and name not in damaged
+            name for name in self._unusable if name in self._known and name not in damaged
         ]
 
     def _conflict(self, name: str) -> ConflictError:
@@ -196,5 +210,5 @@ class History:
         for name in files:
             self.folder.move(name, subfolder)
             self._known.pop(name, None)
-            self._damaged.discard(name)
+            self._unusable.pop(name, None)
         return self.folder.locate(subfolder)

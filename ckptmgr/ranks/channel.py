@@ -139,7 +139,8 @@ class Channel:
             if other_call != call:
                 error = RankError(
                     f"Rank 0 called {call} while rank {rank} called {other_call}. Every rank must "
-                    "make the same calls: do not guard them with `if rank == 0`."
+                    "make the same calls under the same policy: do not guard them with "
+                    "`if rank == 0`."
                 )
                 return None, error, {}, True
         return None, None, {rank: post[2] for rank, post in enumerate(posts) if post[2]}, True

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.reader import Contents
+from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, RankError, log
 from ckptmgr.ranks.channel import Channel
 
@@ -25,15 +26,15 @@ _channels: WeakKeyDictionary[Any, Channel] = WeakKeyDictionary()
 class Team:
     """A team of one until its first meeting, so a manager may be built before its process group."""
 
-    def __init__(self, group: Any, solo: bool, timeout_s: float, per_node: bool) -> None:
+    def __init__(self, group: Any, solo: bool, config: CheckpointConfig) -> None:
         if solo and group is not None:
             raise CheckpointError("Pass solo=True or a process_group, not both.")
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise CheckpointError(
                 f"process_group must be a ProcessGroup that this rank belongs to, not {group!r}."
             )
-        self._group, self._solo, self._per_node = group, solo, per_node
-        self.timeout_s = timeout_s
+        self._group, self._solo, self._config = group, solo, config
+        self.timeout_s = config.timeout
         self.channel: Channel | None = None
         self.joined = False
         self.rank, self.size = 0, 1
@@ -135,11 +136,20 @@ class Team:
                 f"group, so every rank would write. Call init_process_group before {call}, and "
                 "finish() before destroy_process_group; or pass solo=True."
             )
-        if self.channel is not None and self._per_node:
-            nodes = self.channel.meet(call, lambda: (_node(), None), self.timeout_s, listen=True)
+        if self.channel is not None:
+            self._introduce(self.channel, call)
+        self.joined = True
+
+    def _introduce(self, channel: Channel, call: str) -> None:
+        config = self._config
+        channel.meet(call, lambda: (None, None), self.timeout_s, listen=False)
+        # These decide which meetings a call holds, so ranks that differ in them would lose step.
+        policy = config.model_dump(include={"every", "async_save", "write_on", "stop_signals"})
+        call += f" with {policy | {'mirror': bool(config.mirror)}}"
+        node = _node() if config.write_on == "node" else None
+        if nodes := channel.meet(call, lambda: (node, None), self.timeout_s, listen=True):
             first_ranks = {node: rank for rank, node in sorted(nodes.items(), reverse=True)}
             self.writers = sorted(first_ranks.values())
-        self.joined = True
 
     def _relay_device(self, own: torch.device | None) -> torch.device | None:
         """Return the device that a group which cannot send host memory sends through."""

@@ -53,6 +53,13 @@ def own_copy(saved: Any, notes: list[Note], live: Any) -> Any:
     return revive(map_tensors(saved, live, place), notes, live)
 
 
+def check_stock_class(module: object, name: str, saved_name: str | None) -> None:
+    """Refuse the state of one of torch's classes for another. A user's may just be renamed."""
+    names = {name, saved_name or name}
+    if len(names) > 1 and names != {"Adam", "AdamW"} and all(hasattr(module, n) for n in names):
+        raise Misfit(f"it was saved by {saved_name}, and this is {name}")
+
+
 def listing(items: Iterable[object], most: int = 5) -> str:
     """Return the first few items, and how many more there are."""
     texts = [str(item) for item in items]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -23,6 +24,7 @@ _WRAPPED_ATTRIBUTE = {
         "_checkpoint_wrapped_module"
     ),
 }
+_MODULE_FLAGS = vars(nn.Module()).keys()
 _wrapped_attribute_by_type: dict[type, str | None] = {}
 
 
@@ -66,20 +68,24 @@ class ModuleHolder(Holder):
     """A module, however it is wrapped."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self._find: Callable[[], nn.Module] = lambda: module
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Return its parameters and buffers."""
+        return [*self._find().parameters(), *self._find().buffers()]
 
     def capture(self) -> Any:
-        with bare(self._module) as module:
+        with bare(self._find()) as module:
             return module.state_dict()
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        with bare(self._module) as module:
+        with bare(self._find()) as module:
             return list(module.named_parameters(remove_duplicate=False))
 
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
         if not isinstance(saved, Mapping):
             raise Misfit(f"expected a state dict, found a {type(saved).__name__}")
-        with bare(self._module) as module:
+        with bare(self._find()) as module:
             live = module.state_dict(keep_vars=True)
             saved = revive(saved, about.get("types", []), live)
             saved = put_back(saved, about.get("frozen", {}), live)
@@ -89,35 +95,37 @@ class ModuleHolder(Holder):
                 raise Misfit("; ".join(differences))
 
         def load() -> None:
-            with bare(self._module) as module:
+            with bare(self._find()) as module:
                 module.load_state_dict(saved)
 
         return load
 
 
 class AverageHolder(ModuleHolder):
-    """An `AveragedModel` or timm-style wrapper: its copy of the model, and its own counters."""
+    """An `AveragedModel` or timm-style wrapper: its copy of the model, and its own numbers."""
 
-    def __init__(self, wrapper: object, average: nn.Module) -> None:
-        super().__init__(average)
+    def __init__(self, wrapper: object, attribute: str) -> None:
+        self._find = lambda: getattr(wrapper, attribute)  # it may be replaced after a warm-up
         self._wrapper = wrapper
 
     def describe(self) -> dict[str, Any]:
         return {"counters": self._counters()}
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self._counters().items() if type(value) is int}
+        return {k: v for k, v in self._counters().items() if not isinstance(v, torch.Tensor)}
 
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
         live = self._counters()
         counters = about.get("counters", {})
         load_weights = super().prepare(saved, about)
-        counters = own_copy({name: counters[name] for name in live if name in counters}, [], live)
+        counters = own_copy(
+            {name: counters[name] for name in counters if hasattr(self._wrapper, name)}, [], live
+        )
 
         def load() -> None:
             load_weights()
             for name, value in counters.items():
-                if isinstance(value, torch.Tensor) and isinstance(live[name], torch.Tensor):
+                if isinstance(value, torch.Tensor) and isinstance(live.get(name), torch.Tensor):
                     live[name].detach().copy_(value)
                 else:
                     setattr(self._wrapper, name, value)
@@ -127,11 +135,12 @@ class AverageHolder(ModuleHolder):
     def _counters(self) -> dict[str, Any]:
         attributes = vars(self._wrapper)
         found = {**attributes, **attributes.get("_buffers", {})}
-        return {k: v for k, v in found.items() if type(v) is int or isinstance(v, torch.Tensor)}
+        kinds = (int, float, np.number, torch.Tensor)
+        return {k: v for k, v in found.items() if isinstance(v, kinds) and k not in _MODULE_FLAGS}
 
 
-def average_in(wrapper: object, model: object) -> nn.Module | None:
-    """Return the copy of the model that a timm-style wrapper holds, if `wrapper` is one."""
+def average_in(wrapper: object, model: object) -> str | None:
+    """Return where a timm-style wrapper holds its copy of the model, if `wrapper` is one."""
     if isinstance(model, nn.Module) and type(wrapper) is type(unwrap(model)):
         return None
     for attribute in ("ema", "module"):
@@ -139,7 +148,7 @@ def average_in(wrapper: object, model: object) -> nn.Module | None:
             # A module with weights outside that child is a model in its own right.
             inside = set(inner.parameters())
             if not isinstance(wrapper, nn.Module) or inside.issuperset(wrapper.parameters()):
-                return inner
+                return attribute
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ckptmgr.state.holder import About, Holder, Misfit, listing, own_copy
+from ckptmgr.state.holder import About, Holder, Misfit, check_stock_class, listing, own_copy
 from ckptmgr.state.plain import map_tensors, revive
 
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
@@ -104,6 +104,7 @@ class OptimizerHolder(Holder):
                 f"it was saved by {saved_class or 'another optimizer'}, and lacks "
                 f"{listing(lacking)}, which {name} needs"
             )
+        check_stock_class(torch.optim, name, saved_class)
 
 
 def _order(

@@ -12,14 +12,9 @@ from torch.optim.swa_utils import AveragedModel
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.args import record_args
 from ckptmgr.state.holder import Holder, listing
+from ckptmgr.state.in_place import IN_PLACE_TYPES, Claims, InPlaceHolder
 from ckptmgr.state.modules import AverageHolder, ModuleHolder, average_in, unwrap
-from ckptmgr.state.objects import (
-    IN_PLACE_TYPES,
-    InPlaceHolder,
-    ScalerHolder,
-    SchedulerHolder,
-    StatefulHolder,
-)
+from ckptmgr.state.objects import ScalerHolder, SchedulerHolder, StatefulHolder
 from ckptmgr.state.optimizers import OptimizerHolder
 from ckptmgr.state.plain import map_tensors, to_plain
 from ckptmgr.state.rng import GENERATOR_TYPES, GeneratorHolder, GlobalRngHolder
@@ -44,6 +39,7 @@ class Registry:
         args: object,
     ) -> None:
         self._model = keywords.get("model")
+        self.claims = Claims()
         self.shared = {
             name: self._hold(name, value) for name, value in keywords.items() if value is not None
         }
@@ -106,9 +102,9 @@ class Registry:
         if isinstance(value, nn.Module):
             value = unwrap(value)
         if isinstance(value, AveragedModel):
-            return AverageHolder(value, value.module)
-        if name == "model_ema" and (average := average_in(value, self._model)) is not None:
-            return AverageHolder(value, average)
+            return AverageHolder(value, "module")
+        if name == "model_ema" and (attribute := average_in(value, self._model)):
+            return AverageHolder(value, attribute)
         if isinstance(value, nn.Module):
             return ModuleHolder(value)
         if name == "model":
@@ -130,7 +126,7 @@ class Registry:
             return GeneratorHolder(value)
         if isinstance(value, IN_PLACE_TYPES):
             to_plain(value, name)  # refuse it now, not at the first save
-            return InPlaceHolder(value)
+            return InPlaceHolder(value, self.claims)
         raise CheckpointError(
             f"{name!r} is {_describe(value)}, which resume() cannot change in place. Put it in a "
             f"dict, as in {{'progress': {{{name!r}: ...}}}}, or give it state_dict and "

@@ -6,6 +6,8 @@ from typing import Any
 
 from ckptmgr.errors import CheckpointError, MismatchError
 from ckptmgr.state.holder import About, Holder, Misfit, listing
+from ckptmgr.state.in_place import InPlaceHolder
+from ckptmgr.state.modules import ModuleHolder
 from ckptmgr.state.plain import to_plain
 from ckptmgr.state.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry, settings
 
@@ -87,14 +89,21 @@ class Restore:
 
     def finish(self) -> None:
         """Load the objects that passed their checks."""
-        for name, load in self._loads.items():
+        holders = self._registry.holders
+        # Containers may hold a module's own tensors, as `model.state_dict()` does. They come later,
+        # and must not write over them.
+        modules = [holder for holder in holders.values() if isinstance(holder, ModuleHolder)]
+        in_place = {name for name in self._loads if isinstance(holders[name], InPlaceHolder)}
+        self._registry.claims.reset(t for module in modules if in_place for t in module.tensors())
+        for name in sorted(self._loads, key=lambda name: (name == RNG, name in in_place)):
             try:
-                load()
+                self._loads[name]()
             except Exception as error:
                 raise CheckpointError(
                     f"{name} passed the checks against {self._location}, then failed to load: "
                     f"{error!r}. The objects are partly restored: build them again."
                 ) from error
+        self._registry.claims.reset([])
         for name, saved in self._saved_settings.items():
             self._report_settings(name, saved)
 

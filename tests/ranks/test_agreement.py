@@ -45,6 +45,15 @@ def test_a_failure_on_one_rank_raises_on_all_and_the_next_save_works(tmp_path):
     assert launch(failures, tmp_path) == [[0], [0]]
 
 
+def other_policy(rank, root):
+    with pytest.raises(RankError, match="'mirror': True.*'mirror': False.*same policy"):
+        counting(root / "a", mirror=None if rank else root / "b")[0].resume()
+
+
+def test_ranks_with_different_policies_are_told(tmp_path):
+    launch(other_policy, tmp_path)
+
+
 def misfit_on_one(rank, root):
     training = Training(width=8 + rank)
     before = training.state()

@@ -156,6 +156,16 @@ def test_an_ema_has_bare_keys_and_keeps_its_count(tmp_path, wrap, weights, count
     assert_same(getattr(ema, weights).state_dict(), getattr(saved, weights)._orig_mod.state_dict())
 
 
+def test_a_wrapper_may_replace_its_copy_and_move_its_decay(tmp_path):
+    manager = CheckpointManager(tmp_path, model_ema=(saved := PlainEma(Net())))
+    saved.ema, saved.decay, saved.started = Net(), 0.99, True
+    manager.save(0)
+    (ema := PlainEma(Net())).started = False
+    CheckpointManager(tmp_path, model_ema=ema).resume()
+    assert_same(ema.ema.state_dict(), saved.ema.state_dict())
+    assert (ema.decay, ema.started) == (0.99, True)
+
+
 def test_a_plain_copy_with_a_child_called_module_is_not_a_wrapper(tmp_path):
     path = CheckpointManager(tmp_path, model_ema=(ema := Net())).save(0)
     assert_same(torch.load(path)["model_ema"], ema.state_dict())

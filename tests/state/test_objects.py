@@ -34,6 +34,35 @@ def test_one_live_tensor_in_two_places_takes_both_saved_values(tmp_path):
     assert pair == [1, 2]
 
 
+def test_a_container_that_starts_with_the_models_tensors_does_not_overwrite_them(tmp_path):
+    def build():
+        model, zero = torch.nn.Linear(1, 1), torch.zeros(())
+        state = {"best": model.state_dict(), "a": {"x": zero}, "b": {"x": zero}, "net": model}
+        return state | {"own": [model.weight]}
+
+    saved, resumed = build(), build()
+    saved["best"].update(weight=torch.full((1, 1), 7.0))
+    saved["b"]["x"] = torch.ones(())
+    CheckpointManager(tmp_path, state=saved).save(0)
+    CheckpointManager(tmp_path, state=resumed).resume()
+    assert resumed["own"][0] is resumed["net"].weight
+    assert_same(resumed.pop("net").state_dict(), saved.pop("net").state_dict())
+    assert_same(resumed, saved)
+
+
+def test_a_nested_parameter_is_restored_or_refused_but_never_replaced(tmp_path):
+    def build(*values):
+        return {"box": {"pair": (torch.nn.Parameter(torch.tensor(values)), "label")}}
+
+    CheckpointManager(tmp_path, state=build(1.0)).save(0)
+    parameter = (state := build(0.0))["box"]["pair"][0]
+    CheckpointManager(tmp_path, state=state).resume()
+    assert state["box"]["pair"][0] is parameter
+    assert parameter == 1
+    with pytest.raises(MismatchError, match=r"Parameter of shape \(2,\) at pair.0"):
+        CheckpointManager(tmp_path, state=build(0.0, 0.0)).resume()
+
+
 DRAWS = {
     "torch": (
         lambda: torch.Generator().manual_seed(1),

@@ -133,6 +133,7 @@ def test_state_follows_names_when_a_group_is_reordered(tmp_path):
     ("make", "message"),
     [
         (lambda m: optim.SGD(m[0].parameters()), "saved by Adam, and lacks dampening, momentum"),
+        (lambda m: optim.Adamax(m[0].parameters()), "saved by Adam, and this is Adamax"),
         (lambda m: optim.Adam([m[0].weight]), "2 parameters in the file and 1 here"),
         (lambda m: optim.Adam(m[1].parameters()), "holds model.1.weight, model.1.bias here"),
         (lambda m: optim.Adam([{"params": [p]} for p in m[0].parameters()]), "has 1 parameter gr"),

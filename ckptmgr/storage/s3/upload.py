@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from isal.isal_zlib import crc32
 
 from ckptmgr.errors import log
-from ckptmgr.storage.base import taken
+from ckptmgr.storage.base import MIB, taken
 from ckptmgr.storage.s3.client import S3_ERRORS, code_of, header_of
 from ckptmgr.storage.s3.objects import S3Object
 from ckptmgr.threads import run_parallel
@@ -170,7 +170,11 @@ class S3Upload:
 
 
 class _Body(io.RawIOBase):
-    """A memoryview as the seekable file that boto3 asks for, without a copy."""
+    """A memoryview as the seekable file that boto3 asks for, without a copy.
+
+    A read may give more than was asked for. boto3 only hashes or sends it, and in its own small
+    steps, 16 threads spend much of their time waiting for the GIL.
+    """
 
     def __init__(self, view: memoryview) -> None:
         self._view, self._position = view, 0
@@ -189,9 +193,9 @@ class _Body(io.RawIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> Any:
-        data = self._view[self._position :]
-        if size is not None and size >= 0:
-            data = data[:size]
+        data = self._view[self._position : 0 if size == 0 else None]
+        if size is not None and size > 0:
+            data = data[: max(size, MIB)]
         self._position += len(data)
         return data
 

@@ -49,6 +49,8 @@ class Mirror:
         """Start afresh from the checkpoint that was resumed, past the mirror's `damaged` files."""
         self.history.adopt({}, None)
         self._is_listed, self._damaged = False, damaged
+        if resumed and resumed.metadata:  # a named one stands for its N
+            resumed = resumed._replace(name=names.file_name(resumed.metadata.number or 0))
         self._inherited = [*self._source.files.values(), *filter(None, [resumed])]
         self._wanted: dict[str, Listed] = {}
         self._spared: set[str | None] = set()
@@ -73,6 +75,7 @@ class Mirror:
             self.offer()
             self._spared = {self._sending, self._newest_lacking()}
             self._source.prune(self._keep, self._spared)
+            self.offer()  # of what is left
 
     def wait(self, limit_s: float | None = None) -> None:
         """Try once more without delay, and raise if the newest checkpoint is still not there.
@@ -111,13 +114,9 @@ class Mirror:
         for file in damaged:
             try:
                 twin = describe(self.history.folder, file.name)
-                kept = retained_files(self._keep, {**self._source.files, file.name: twin})
-                is_same = file.write_id in (None, twin.write_id) and twin.metadata
-                if (
-                    is_same
-                    and file.name in kept.keys() - self._source.files.keys()
-                    and kept[file.name]
-                ):
+                files = self._source.files
+                is_kept = retained_files(self._keep, files | {file.name: twin}).get(file.name)
+                if is_kept and file.name not in files and file.write_id in (None, twin.write_id):
                     self._source.copy_from(self.history.folder, twin, lambda: None)
             except CheckpointError as error:
                 log.warning("Could not replace %s from the mirror. %s", file.path, error)

@@ -144,6 +144,7 @@ class Saver:
                 self._write(captures[0], states, file, metadata, started)
 
         metadata, file, location = team.agree(call, plan)[0]
+        run.progress = run.progress._replace(run_id=metadata.run_id)  # even if this save fails
         with _collector_paused():
             ranks = team.agree(call, capture, for_writers=True)
             team.agree(call, write)
@@ -153,7 +154,7 @@ class Saver:
         if name is None:
             self._before = run.progress
             record = metadata.ranking.record if metadata.ranking else None
-            run.advance(run.progress._replace(number=number, record=record, run_id=metadata.run_id))
+            run.advance(run.progress._replace(number=number, record=record))
         if not run.config.async_save:
             self._conclude(call)
         return location

@@ -278,6 +278,14 @@ def test_another_runs_local_best_does_not_evict_this_runs(tmp_path, disk, mirror
     assert (saved_in(disk), saved_in(mirror)) == ([0], [1])
 
 
+def test_a_run_goes_on_from_a_named_checkpoint_in_the_mirror(tmp_path, disk, mirror):
+    with write_run(tmp_path / "other", [0], mirror=mirror) as manager:
+        manager.save(2, name="last")
+    with counting(disk, mirror=mirror)[0] as manager:
+        manager.save(manager.resume(mirror / "checkpoint-last.pth"))
+    assert saved_in(mirror) == [0, 3]
+
+
 def test_finish_raises_if_a_named_checkpoint_is_not_there(disk, mirror, link):
     manager = write_run(disk, [0], mirror=mirror)
     link.is_down = True

@@ -69,6 +69,19 @@ manager.save(1)
         manager.save(2)
         assert numbers(manager) == [2]
 
+    def test_a_first_save_that_landed_though_it_raised_is_of_the_same_run(
+        self, tmp_path, monkeypatch
+    ):
+        manager, _ = counting(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr(local, "_sync_folder", io_error)
+            with pytest.raises(StorageError):
+                manager.save(0)
+        manager.save(1)
+        manager, _ = counting(tmp_path, keep=Keep(last=1))
+        manager.save(manager.resume())
+        assert numbers(manager) == [2]
+
 
 class Test2CommitThenPrune:
     def test_only_what_was_written_or_listed_at_resume_is_deleted(self, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckptmgr import CheckpointManager, Keep, MismatchError
+from ckptmgr import CheckpointManager, Keep, MismatchError, StorageError
 from ckptmgr.storage import open_folder
 from ckptmgr.storage.s3.client import Client
 from tests.helpers import assert_same, get_bytes, put_bytes
@@ -126,3 +126,15 @@ def test_all_is_sent_if_the_previous_file_is_gone_or_differs(s3, sent, fate):
     manager.save(0)
     assert sum(sent) == folder.sizes()["checkpoint-0.pth"]
     assert_stored(tuning, s3, 0)
+
+
+def test_nothing_is_committed_if_the_previous_file_changes_under_the_copy(s3):
+    folder, data = open_folder(*s3), memoryview(bytes(9 * MIB))
+    put_bytes(folder, "previous", data)
+    with folder.create("next", len(data)) as upload:
+        upload.write(data[: 8 * MIB], 0)
+        upload.write(data[8 * MIB :], 8 * MIB)
+        put_bytes(folder, "previous", b"other")
+        with pytest.raises(StorageError, match="previous was replaced"):
+            upload.commit(replace=False)
+    assert "next" not in folder.sizes()

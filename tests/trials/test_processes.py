@@ -11,6 +11,7 @@ import ckptmgr
 from ckptmgr import ConflictError, Keep
 from tests.helpers import counting
 from tests.ranks.launch import CONTEXT
+from tests.s3_server import MINIO
 from tests.trials import figure, rounds
 
 
@@ -72,6 +73,8 @@ def race(name, url, options, races, barrier, results):
 
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_of_two_racing_jobs_one_commits_and_the_other_is_told(tmp_path, request, store):
+    if store == "s3" and not MINIO:
+        pytest.skip("moto's conditional writes are not atomic")
     url, options = request.getfixturevalue("s3") if store == "s3" else (tmp_path, {})
     races, barrier, results = rounds(10, 100), CONTEXT.Barrier(2), CONTEXT.Queue()
     jobs = [

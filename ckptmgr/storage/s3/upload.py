@@ -47,11 +47,15 @@ class S3Upload:
         self._hashes: dict[int, bytes] = {}
         self._whole = b""
         self._lists_checksums = False
+        self._copied_from: Stored | None = None
         self.stored: Stored | None = None
 
     def begin(self) -> None:
         """Open the multipart upload, if the file needs one."""
         if self._size > self._part_size:
+            with self._client.reporting("write", self._target.url):
+                if self._previous and _is_replaced(self._previous):
+                    self._previous = None
             # AWS wants the algorithm declared. MinIO then cannot copy parts, but checks without.
             is_minio = self._previous and header_of(self._previous.head, "server") == "MinIO"
             self._lists_checksums = not is_minio
@@ -88,6 +92,10 @@ class S3Upload:
 
     def commit(self, *, replace: bool) -> None:
         with self._client.reporting("commit", self._target.url):
+            if self._copied_from and _is_replaced(self._copied_from):
+                raise OSError(
+                    f"{self._copied_from.source.url} was replaced while parts were copied"
+                )
             try:
                 self._send(replace)
             except S3_ERRORS as error:
@@ -132,6 +140,7 @@ class S3Upload:
             log.debug("Uploading in full, since copying a part gave %s.", code_of(error))
             self._previous = None
             return None
+        self._copied_from = previous
         return result["ETag"] if result.get("ChecksumCRC32", checksum) == checksum else None
 
     def _copy(self, source: S3Object, etag: str, offset: int, length: int) -> dict[str, str]:
@@ -198,6 +207,12 @@ class _Body(io.RawIOBase):
             data = data[: max(size, MIB)]
         self._position += len(data)
         return data
+
+
+def _is_replaced(stored: Stored) -> bool:
+    """Some stores ignore a copy's condition, so it is checked before and after as well."""
+    head = stored.source.head()
+    return head is not None and head["ETag"] != stored.head["ETag"]
 
 
 def _checksum(data: bytes | memoryview) -> str:

@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from ckptmgr.state.holder import Misfit, listing
-from ckptmgr.state.tensors import host_bytes, why_unsavable
+from ckptmgr.state.tensors import compact_on_host, host_bytes, why_unsavable
 
 
 def digest(tensor: object) -> str | None:
@@ -16,7 +16,7 @@ def digest(tensor: object) -> str | None:
         return None
     if tensor.layout is not torch.strided or tensor.is_quantized:
         return None
-    host = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    host = compact_on_host(tensor)
     hasher = xxhash.xxh3_128(f"{host.dtype}{tuple(host.shape)}".encode())
     hasher.update(host_bytes(host, host.nbytes))
     return hasher.hexdigest()

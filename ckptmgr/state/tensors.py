@@ -42,6 +42,11 @@ def _base_address(tensor: torch.Tensor) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
 
 
+def compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a dense tensor's values as they read, in row-major order in host memory."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
 def host_bytes(tensor: torch.Tensor, size: int) -> memoryview:
     """Return `size` bytes from a host tensor's first element. The caller keeps the tensor alive."""
     return _view_of_address(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
@@ -135,7 +140,7 @@ class Placement:
 
         def compact() -> torch.Tensor:
             # On the host, so that a save cannot run a device out of memory.
-            return _bytes_from(first.detach().cpu().resolve_conj().resolve_neg().contiguous(), size)
+            return _bytes_from(compact_on_host(first), size)
 
         key = self._record(tied, size, _fetcher(compact, size))
         stride = torch.empty(first.shape, device="meta").stride()

@@ -188,6 +188,18 @@ def test_the_newest_good_copy_on_any_node_is_resumed(tmp_path, loss):
     assert results[0][2][-1] == results[2][2][-1]
 
 
+def roll_back_on_nodes(rank, root):
+    return on_node(rank, root)[0].rollback(0)
+
+
+def test_a_node_that_missed_a_rollback_does_not_undo_it(tmp_path):
+    launch(save_on_nodes, tmp_path, 2, False, False, size=3)
+    assert launch(roll_back_on_nodes, tmp_path) == [1, 1]  # on the first node alone
+    results = launch(save_on_nodes, tmp_path, 1, False, False, size=3)
+    assert [result[:2] for result in results] == [(1, 0)] * 3
+    assert results[0][2] == results[2][2]
+
+
 def fail_on_second_node(rank, root, async_save):
     manager, _ = on_node(rank, root, keep=Keep(last=1), async_save=async_save)
     manager.save(0)

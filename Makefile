@@ -6,7 +6,7 @@ READY := .venv/ready
 .PHONY: test demo bench soak lint wheel-check minio clean
 
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 demo: $(READY)  ## Train, kill with SIGKILL, restart, and compare with an unbroken run
 	$(BIN)/python examples/demo.py

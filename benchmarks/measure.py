@@ -69,10 +69,11 @@ class Results:
         return statistics.median(self.samples[task][contender][quantity])
 
     @contextmanager
-    def timing(self, task, contender, needs_bytes=0):
+    def timing(self, task, contender, needs_bytes=0, ready=lambda: None):
         settle()
         warm_free_memory(needs_bytes)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        ready()
         before, cpu, start = memory(), time.process_time(), time.perf_counter()
         yield
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu

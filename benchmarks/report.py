@@ -6,11 +6,13 @@ import platform
 import re
 import statistics
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 
+from benchmarks import sharded
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, RAW
 from benchmarks.remote import BARE, ONE, SAMPLE_BYTES, UPLOAD_FILE
 
@@ -45,6 +47,9 @@ def targets(results):
     def held():
         return results.samples["memory over 100 saves"][OURS]["bytes"]
 
+    def of_share(task):
+        return worst(task, "peak") / median("sizes", "FSDP2 share", "bytes")
+
     save, load, far_save, far_load = "Save, 2 GB", "Load, 2 GB", "Far S3 save", "Far S3 load"
     yield "Blocking save / `torch.save`", ratio(save, TORCH), "≤ 0.5"
     yield "Blocking save / the fastest peer", ratio(save, *PEERS), "≤ 1"
@@ -71,6 +76,10 @@ def targets(results):
     yield "Save, 8 GB / 0.8 GB", growth("Save"), "≤ 11"
     yield "Resume, 8 GB / 0.8 GB", growth("Load"), "≤ 11"
     yield "Idle `maybe_save`, µs", lambda: median("idle maybe_save", OURS) * 1e6, "≤ 20"
+    yield "Sharded save / DCP's", ratio(sharded.SAVE, sharded.DCP), "≤ 1"
+    yield "Sharded resume / DCP's", ratio(sharded.LOAD, sharded.DCP), "≤ 1"
+    for what, task in (("save", sharded.SAVE), ("resume", sharded.LOAD)):
+        yield f"Extra memory of a sharded {what} / a rank's share", partial(of_share, task), "≤ 1.1"
 
 
 def markdown(results):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ckptmgr.files import load, save
     from ckptmgr.manager import CheckpointManager
     from ckptmgr.policy import Every, Keep
+    from ckptmgr.state.elastic import ElasticLoader
     from ckptmgr.stats import CheckpointStats
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "ConflictError",
     "DamagedError",
     "DivergedError",
+    "ElasticLoader",
     "Every",
     "Keep",
     "MismatchError",
@@ -48,6 +50,7 @@ _HOMES = {
     "CheckpointInfo": "catalog",
     "CheckpointManager": "manager",
     "CheckpointStats": "stats",
+    "ElasticLoader": "state.elastic",
     "Every": "policy",
     "Keep": "policy",
     "list_checkpoints": "catalog",

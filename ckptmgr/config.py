@@ -30,6 +30,7 @@ class CheckpointConfig(Settings):
     mirror: str | None = Field(default=None, min_length=1)
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     write_on: Annotated[Literal["main", "node"], AnyCase] = "main"
+    sharded: bool = False
     skip_frozen: bool = False
     check_finite: bool = True
     stop_signals: tuple[str, ...] = ()
@@ -60,7 +61,9 @@ class CheckpointConfig(Settings):
         return value.total_seconds() if isinstance(value, timedelta) else value
 
     @model_validator(mode="after")
-    def _best_needs_a_metric(self) -> Self:
+    def _check_combinations(self) -> Self:
+        if self.sharded and self.write_on == "node":
+            raise ValueError("sharded=True needs one folder that all ranks see: drop write_on")
         if self.every.best and not self.keep.metric:
             raise ValueError("Every(best=True) needs a metric: add keep=Keep(metric='val_loss')")
         return self

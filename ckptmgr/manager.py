@@ -39,7 +39,7 @@ class CheckpointManager:
 
     Args:
         directory: The run's folder, as a path or fsspec URL.
-        model: A module, bare or inside DDP, DataParallel, compile or checkpoint wrappers.
+        model: A module, bare or under DDP, FSDP, tensor parallelism, compile or checkpointing.
         optimizer: Anything with `state_dict` and `load_state_dict`.
         scheduler: Likewise.
         scaler: Likewise.
@@ -56,6 +56,8 @@ class CheckpointManager:
         storage_options: For the remote filesystem. On S3: `endpoint_url`, `key`, `secret`,
             `token`, `profile`, `client_kwargs` and `config_kwargs`.
         write_on: `"main"` for rank 0, or `"node"` for each node's first rank and its own disk.
+        sharded: Let each rank write its own shards, beside a small `checkpoint-N.pth` that lists
+            them. All ranks must see the folder.
         skip_frozen: Leave out frozen parameters that have not changed since `resume`. The script
             must then load the same base weights before it resumes, or `resume` raises.
         check_finite: Refuse a save with NaN or infinity in parameters, or NaN in optimizer state.
@@ -88,6 +90,7 @@ class CheckpointManager:
         mirror: Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         write_on: Literal["main", "node"] = "main",
+        sharded: bool = False,
         skip_frozen: bool = False,
         check_finite: bool = True,
         stop_signals: Iterable[str | int] | None = None,
@@ -104,6 +107,7 @@ class CheckpointManager:
                 "async_save": async_save,
                 "storage_options": storage_options,
                 "write_on": write_on,
+                "sharded": sharded,
                 "skip_frozen": skip_frozen,
                 "check_finite": check_finite,
                 "mirror": mirror,

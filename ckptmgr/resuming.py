@@ -13,15 +13,17 @@ from ckptmgr.catalog.history import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.listing import Listed, identify, survey
 from ckptmgr.catalog.markers import Marker, markers_in
 from ckptmgr.choosing import MIRROR, Choice, Copy, Place, Source, choose, numbered_copies
+from ckptmgr.distributing import distribute
 from ckptmgr.errors import DamagedError, MismatchError, StorageError
 from ckptmgr.run import Progress, Run
 from ckptmgr.secrets import mask_urls
 from ckptmgr.state.capture import frozen_digests
+from ckptmgr.state.drift import drift
 from ckptmgr.state.holder import listing
 from ckptmgr.state.restore import Restore
-from ckptmgr.state.unpickling import unpickle
 from ckptmgr.stats import CheckpointStats, report
 from ckptmgr.storage import Folder, open_parent
+from ckptmgr.versions import library_versions
 
 
 class _View(NamedTuple):
@@ -79,8 +81,9 @@ class Resume:
             return None
         problems = []
         for copy in choice.copies:
+            restore = Restore(run.registry, skip, allow_missing)
             try:
-                file, data = self._fetch(copy)
+                file, data = self._fetch(copy, restore)
             except DamagedError as error:
                 problems.append(str(error))
                 self._damaged.append(copy)
@@ -90,7 +93,7 @@ class Resume:
             if self._outage:
                 team.warn(f"Resuming {file.path}, though the mirror may be ahead. {self._outage}")
             number = _number_in(data, file, inside=copy.outside is None)
-            self._apply(data, file.path, skip, allow_missing)
+            self._apply(restore, data, file)
             self._adopt(copy, file, number)
             self._report(file, number)
             return file.info(number)
@@ -162,7 +165,7 @@ class Resume:
             return open_parent(copy.outside, self._run.options_for(copy.outside))[0]
         return self._run.histories[0 if copy.place.is_mirror else -1].folder
 
-    def _fetch(self, copy: Copy) -> tuple[Listed, Any]:
+    def _fetch(self, copy: Copy, restore: Restore) -> tuple[Listed, Any]:
         team, call, reader = self._team, self._call, copy.place.rank
         held: dict[str, Any] = {}
 
@@ -176,24 +179,21 @@ class Resume:
             return file
 
         file = team.agree(call, read)[reader]
-        device = self._run.registry.device()
-        contents = team.broadcast(call, held.pop("contents", None), reader, device)
-        team.agree(call, lambda: held.update(data=unpickle(contents.records(), file.path)))
-        return file, held.pop("data")
+        wanted = partial(restore.wanted, location=file.path)
+        return file, distribute(self._run, call, reader, file, held.pop("contents", None), wanted)
 
-    def _apply(
-        self, data: Any, location: str, skip: Collection[str], allow_missing: Collection[str]
-    ) -> None:
-        team = self._team
-        restore = Restore(self._run.registry, skip, allow_missing)
+    def _apply(self, restore: Restore, data: Any, file: Listed) -> None:
+        team, args = self._team, self._run.registry.args
         try:
-            team.agree(self._call, partial(restore.begin, data, location, team.rank, team.size))
+            team.agree(self._call, partial(restore.begin, data, file.path, team.rank, team.size))
         except BaseException:
             restore.undo()
             raise
         team.agree(self._call, restore.finish)
         for message in restore.warnings:
             team.warn(message)
+        if found := drift(file.metadata, data.get("args"), args, library_versions(), team.size):
+            team.warn(f"Since {file.path} was saved, things have changed: {listing(found, 50)}.")
 
     def _adopt(self, copy: Copy, file: Listed, number: int) -> None:
         run = self._run
@@ -244,7 +244,7 @@ class Resume:
                 action="resume",
                 number=number,
                 path=file.path,
-                size=file.size,
+                size=file.info(number).size,
                 blocked_s=seconds,
                 total_s=seconds,
             )

@@ -13,7 +13,7 @@ from ckptmgr.ranks import Team
 from ckptmgr.state.capture import Digests
 from ckptmgr.state.registry import Registry
 from ckptmgr.stats import OnStats
-from ckptmgr.storage import Location, open_folder, protocol_of, same_folder
+from ckptmgr.storage import Folder, Location, open_folder, protocol_of, same_folder
 
 
 class Progress(NamedTuple):
@@ -47,6 +47,7 @@ class Run:
         """With `skip_frozen`, the frozen parameters as the script built them."""
         self.void_ids: set[str | None] = set()
         """The files that `resume` found to be left over from before a rollback or restart."""
+        self._shard_folders: dict[str, Folder] = {}
         self.advance(Progress())
 
     @property
@@ -82,6 +83,12 @@ class Run:
         ours = map(protocol_of, filter(None, (self.config.directory, self.config.mirror)))
         remote = next((protocol for protocol in ours if protocol != "file"), None)
         return self.config.storage_options if remote in (None, protocol_of(location)) else {}
+
+    def shard_folder(self, url: str) -> Folder:
+        """Return rank 0's folder as this rank reaches it. It is kept, and so are its clients."""
+        if url not in self._shard_folders:
+            self._shard_folders[url] = open_folder(url, self.config.storage_options)
+        return self._shard_folders[url]
 
     def prune(self) -> None:
         """Apply retention to this rank's own folder."""

@@ -1,31 +1,24 @@
 """The path of a save: objects, plain data, chunks, storage; then retention."""
 
 import gc
-import platform
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
-from importlib.metadata import PackageNotFoundError, version
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-import torch
-
 from ckptmgr import policy
 from ckptmgr.archive.metadata import Metadata, Ranking
-from ckptmgr.archive.writer import ArchiveWriter
-from ckptmgr.catalog.names import file_name, number_of
+from ckptmgr.catalog.names import file_name
 from ckptmgr.errors import CheckpointError, log
 from ckptmgr.run import Progress, Run
 from ckptmgr.staging import Staging
 from ckptmgr.state.capture import Capture, frozen_digests
-from ckptmgr.state.pickling import pickle_data, to_bytes
-from ckptmgr.state.unpickling import from_bytes
-from ckptmgr.stats import CheckpointStats, report
+from ckptmgr.state.pickling import to_bytes
 from ckptmgr.stopping import Stopping
 from ckptmgr.threads import Background
+from ckptmgr.versions import library_versions as library_versions
+from ckptmgr.writing import Target, Write
 
 
 def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -47,17 +40,6 @@ def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
                 "under a string; put anything else in state."
             ) from None
     return result
-
-
-@cache
-def library_versions() -> dict[str, str]:
-    """Return the versions that a file records."""
-    try:
-        own = version("ckptmgr")
-    except PackageNotFoundError:  # run from a source tree
-        own = "unknown"
-    python = platform.python_version()
-    return {"ckptmgr": own, "python": python, "torch": torch.__version__, "numpy": np.__version__}
 
 
 @contextmanager
@@ -119,14 +101,14 @@ class Saver:
         self.settle(call)
         captures: list[Capture] = []
 
-        def plan() -> tuple[Metadata, str, str] | None:
+        def plan() -> Target | None:
             file = file_name(number, name)
             if team.writes:
                 run.history.precheck(number, file)
             if team.rank != 0:
                 return None
             metadata = self._metadata(number, check_metrics(metrics), name is None, mirror)
-            return metadata, file, run.history.folder.locate(file)
+            return Target(run.history.folder.url, run.history.folder.locate(file), file, metadata)
 
         def capture() -> Any:
             # On every rank, since a `state_dict` may need the others to take part.
@@ -137,18 +119,15 @@ class Saver:
                 self._warn_once(message)
             return taken.own if team.size == 1 else to_bytes(taken.own)
 
-        def write() -> None:
-            if team.writes:
-                states = [ranks[rank] for rank in range(team.size)]
-                states = states if team.size == 1 else [*map(from_bytes, states)]
-                self._write(captures[0], states, file, metadata, started)
-
-        metadata, file, location = team.agree(call, plan)[0]
+        target = team.agree(call, plan)[0]
+        metadata = target.metadata
         run.progress = run.progress._replace(run_id=metadata.run_id)  # even if this save fails
         with _collector_paused():
-            ranks = team.agree(call, capture, for_writers=True)
-            team.agree(call, write)
-            captures.clear()
+            ranks = team.agree(call, capture, to=team.writers)
+            pool, warn = self.staging.pool(), self._warn_once
+            Write(
+                run, call, target, captures.pop(), ranks, pool, self.background, warn, started
+            ).start()
         cost_s = perf_counter() - started
         self.cost_s = (cost_s + (self.cost_s or cost_s)) / 2
         if name is None:
@@ -157,7 +136,7 @@ class Saver:
             run.advance(run.progress._replace(number=number, record=record))
         if not run.config.async_save:
             self._conclude(call)
-        return location
+        return target.location
 
     def settle(self, call: str) -> None:
         """Wait for the save in flight, and raise its error on every rank."""
@@ -210,43 +189,3 @@ class Saver:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
-
-    def _write(
-        self, taken: Capture, ranks: list[Any], file: str, metadata: Metadata, started: float
-    ) -> None:
-        number = metadata.number or 0
-        run, history, pool = self._run, self._run.history, self.staging.pool()
-        reuses_chunks = any(each.folder.reuses_chunks for each in run.histories)
-        handling = taken.handling(run.config.check_finite, reuses_chunks)
-        records, allocator = pickle_data(taken.file(number, ranks), handling)
-        writer = ArchiveWriter(records, metadata, history.folder, pool, allocator)
-
-        def store(blocked_s: float | None) -> None:
-            with history.create(file, writer.size) as upload:
-                writer.write(upload)
-                damaged = history.commit(upload, file, writer.size, metadata)
-            total_s = perf_counter() - started
-            if run.fed_mirror:
-                run.fed_mirror.offer()
-                run.fed_mirror.repair(damaged)
-            if len(run.team.writers) == 1 and number_of(file) is not None:
-                run.prune()
-            if run.team.rank == 0:
-                stats = CheckpointStats(
-                    action="save",
-                    number=number,
-                    path=history.folder.locate(file),
-                    size=writer.size,
-                    blocked_s=perf_counter() - started if blocked_s is None else blocked_s,
-                    total_s=total_s,
-                )
-                report(stats, run.on_stats)
-
-        if run.config.async_save and pool.can_hold(writer.size):
-            writer.snapshot()
-            self.background.start(partial(store, perf_counter() - started))
-            return
-        if run.config.async_save:
-            pool.clear()
-            self._warn_once("Host memory cannot hold a copy of the state, so saving blocks.")
-        store(None)

@@ -34,7 +34,10 @@ class Staging:
         run = self._run
         if not (run.config.async_save and run.team.expects_to_write):
             return
+        if run.config.sharded and not run.team.joined:  # its share is not known yet
+            return
         size, device = expected_bytes(run.registry, run.config.skip_frozen), run.registry.device()
+        size //= run.team.size if run.config.sharded else 1
         pinned = device is not None and device.type == "cuda"
         pool, stop = self.pool(), threading.Event()
         allocator = allocate_pinned if pinned else allocate_staging

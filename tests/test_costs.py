@@ -1,8 +1,10 @@
 """What a save costs: the figures, the overhead rule, the progress bar and memory."""
 
+import gc
 import io
 import re
 import sys
+import weakref
 
 import pytest
 import torch
@@ -25,7 +27,7 @@ def clock(monkeypatch):
         commit(*arguments, **keywords)
 
     monkeypatch.setattr(local._Upload, "commit", slow)
-    for name in ("run.monotonic", "saving.perf_counter"):
+    for name in ("run.monotonic", "saving.perf_counter", "writing.perf_counter"):
         monkeypatch.setattr(f"ckptmgr.{name}", lambda: now[0])
     return now
 
@@ -139,3 +141,20 @@ def test_a_snapshots_memory_is_ready_before_the_optimizer_has_state(
 def test_a_blocking_save_takes_a_few_buffers_at_any_size(tmp_path, fresh_buffers):
     ckptmgr.save(torch.empty(50_000_000), tmp_path / "a")
     assert 0 < len(fresh_buffers) <= local.LocalFolder.workers
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_dropping_a_manager_frees_the_objects_without_the_cycle_collector(tmp_path, sharded):
+    model = torch.nn.Linear(99, 99)
+    optimizer = torch.optim.SGD(model.parameters())
+    manager = CheckpointManager(tmp_path, model=model, optimizer=optimizer, sharded=sharded)
+    gc.collect()
+    gc.disable()
+    try:
+        manager.save(0)
+        manager.resume()
+        watched = weakref.ref(model), weakref.ref(optimizer)
+        del model, optimizer, manager
+        assert [ref() for ref in watched] == [None, None]
+    finally:
+        gc.enable()

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ckptmgr
@@ -76,3 +77,28 @@ def under_nccl(rank, root):
 def test_nccl_resumes_with_no_context_on_another_ranks_gpu(tmp_path):
     first, second = launch(under_nccl, tmp_path, backend="nccl")
     assert (first[0], second[0], first[1]) == ([0], [1], second[1])
+
+
+def fsdp_under_nccl(rank, root, sharded):
+    torch.cuda.set_device(rank)
+    model = fully_shard(torch.nn.Linear(5, 7).cuda())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step():
+        model(torch.randn(3, 5, device="cuda")).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [bits(parameter.to_local()) for parameter in model.parameters()]
+
+    step()
+    with CheckpointManager(root, model=model, optimizer=optimizer, sharded=sharded) as manager:
+        manager.save(0)
+        expected = step()
+        manager.resume()
+        assert step() == expected
+
+
+@gpus(2)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_fsdp_resumes_under_nccl(tmp_path, sharded):
+    launch(fsdp_under_nccl, tmp_path, sharded, backend="nccl")

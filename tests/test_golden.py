@@ -27,7 +27,9 @@ def test_a_format_1_checkpoint_resumes_whole(tmp_path, caplog):
         keep=ckptmgr.Keep(metric="loss"),
         every=ckptmgr.Every(best=True),
     )
-    assert (manager.resume(), manager.resumed_from.metrics, caplog.text) == (4, {"loss": 2.0}, "")
+    assert (manager.resume(), manager.resumed_from.metrics) == (4, {"loss": 2.0})
+    # The libraries may have moved on since.
+    assert [message for message in caplog.messages if "have changed" not in message] == []
     assert model.weight.tolist() == ema.module.weight.tolist() == [[0.5, 0.0]]
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1.0, 2.0]]
     assert (optimizer.param_groups[0]["lr"], scheduler.last_epoch) == (0.25, 1)
@@ -45,3 +47,14 @@ def test_a_format_1_checkpoint_resumes_whole(tmp_path, caplog):
 def test_a_format_1_file_from_the_free_save_loads():
     expected = {"tensor": torch.ones(2, dtype=torch.bfloat16), "array": np.arange(2.0)}
     assert_same(ckptmgr.load(GOLDEN / "format-1/free.pth"), expected)
+
+
+def test_a_format_1_checkpoint_in_two_shards_resumes_whole():
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    manager = ckptmgr.CheckpointManager(
+        GOLDEN / "format-1/sharded", model=model, optimizer=optimizer
+    )
+    assert manager.resume() == 4
+    assert model.weight.tolist() == [[-1, 0], [1, 2], [3, 4]]
+    assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [2, 2, 2]

@@ -4,6 +4,7 @@ import json
 import secrets
 from datetime import UTC, datetime
 from functools import partial
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -48,6 +49,10 @@ class Metadata(_Frozen):
     local_only: bool = False
     world_size: int = 1
     versions: dict[str, str] = Field(default_factory=dict)
+    shards: dict[Annotated[str, Field(pattern=r"^[^/]+\.shard$")], int] = Field(
+        default_factory=dict
+    )
+    """The size of each file beside this one that holds its tensors, by name, in order of rank."""
 
 
 def parse_metadata(data: memoryview, location: str) -> Metadata:

@@ -15,6 +15,7 @@ from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
 from ckptmgr.catalog.listing import Listed, describe, survey
+from ckptmgr.catalog.shards import copy_shards, delete_unlisted
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError, log
 from ckptmgr.policy import Keep, retained
 from ckptmgr.storage import Folder, Upload
@@ -40,6 +41,7 @@ class History:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._next_sweep = 0.0
+        self._has_shards = False
         self.adopt({}, None)
 
     @property
@@ -98,11 +100,7 @@ class History:
         """
         # Remembered first: the commit may land though it raises, or land from another node.
         self._attempts.add(metadata.write_id)
-        labels = {name: self._unusable.get(name, DAMAGED) for name in self._check_folder()}
-        damaged = [self._known[name] for name, label in labels.items() if label == DAMAGED]
-        for label in set(labels.values()):
-            aside = self._move([name for name in labels if labels[name] == label], label)
-            log.warning("Moved %s checkpoints to %s.", label, aside)
+        damaged = self._clear_the_way()
         number = names.number_of(file)
         try:
             upload.commit(replace=number is None or file in self._known)
@@ -117,6 +115,7 @@ class History:
         self._unusable.pop(file, None)
         if number is not None:
             self._head = max(number, self._head or 0)
+        self._delete_unlisted_shards(file)
         return damaged
 
     def copy_from(self, folder: Folder, file: Listed, after_chunk: Callable[[], object]) -> None:
@@ -125,6 +124,9 @@ class History:
         def copy(archive: ArchiveReader) -> None:
             if archive.metadata is None or archive.write_id != file.write_id:
                 raise NotFoundError(f"{file.path} has been replaced by another file.")
+            if file.shards:
+                self._clear_the_way()  # a damaged copy's shards have the same names
+                copy_shards(folder, self.folder, archive.metadata, file.path, after_chunk)
             with self.create(file.name, archive.size) as upload:
                 copy_verified(archive, self.folder, upload, after_chunk)
                 self.commit(upload, file.name, archive.size, archive.metadata)
@@ -142,6 +144,7 @@ class History:
                     del self._known[name]
                 except StorageError as error:  # the new checkpoint is safe, so training goes on
                     log.warning("%s The next save tries again.", error)
+        self._delete_unlisted_shards(None)
 
     def set_aside(self, above: int | None) -> None:
         """Move the checkpoints after N=`above`, or all of them, into a subfolder."""
@@ -155,10 +158,32 @@ class History:
         if files := [name for name in files if above is None or numbers[name] > above]:
             log.warning("Moved %d checkpoints to %s.", len(files), self._move(files, SET_ASIDE))
 
+    def _clear_the_way(self) -> list[Listed]:
+        """Check the folder, and move the unusable files aside. Return the damaged ones."""
+        labels = {name: self._unusable.get(name, DAMAGED) for name in self._check_folder()}
+        damaged = [self._known[name] for name, label in labels.items() if label == DAMAGED]
+        for label in set(labels.values()):
+            aside = self._move([name for name in labels if labels[name] == label], label)
+            log.warning("Moved %s checkpoints to %s.", label, aside)
+        return damaged
+
+    def _delete_unlisted_shards(self, committed: str | None) -> None:
+        def is_settled(file: str) -> bool:  # no other save of it can be committed any more
+            number = names.number_of(file)
+            head = -1 if self._head is None else self._head
+            return file == committed or (number is not None and number <= head)
+
+        try:
+            if self._has_shards and self._extends:
+                delete_unlisted(self.folder, self.files, is_settled)
+        except StorageError as error:
+            log.warning("%s The next save tries again.", error)
+
     def _check_folder(self) -> list[str]:
         """Raise unless the newest good checkpoint is ours. Return the files to move aside."""
         self._extends = False
         sizes = self.folder.sizes()
+        self._has_shards = bool(names.shards(sizes))
         self._known = {name: file for name, file in self._known.items() if name in sizes}
         damaged = []
         for number, name in reversed(names.numbered(sizes)):
@@ -207,7 +232,12 @@ class History:
 
     def _move(self, files: list[str], label: str) -> str:
         subfolder = f"{label}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
+        shards = names.shards(self.folder.sizes())
         for name in files:
+            # Shards first: left behind by an interruption, they would be deleted as litter.
+            for shard, (file, write_id) in shards.items():
+                if file == name and write_id not in self._attempts:
+                    self.folder.move(shard, subfolder)
             self.folder.move(name, subfolder)
             self._known.pop(name, None)
             self._unusable.pop(name, None)

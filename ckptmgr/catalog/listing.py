@@ -22,7 +22,7 @@ class CheckpointInfo:
     Attributes:
         number: N, the index of the last finished epoch or step.
         path: Its path or URL.
-        size: Its size in bytes.
+        size: Its size in bytes, with any shards.
         metrics: What was given to `save`.
         time: When it was saved, in UTC. None for a file from `torch.save`.
         write_id: The same for copies of one checkpoint, and for no other file.
@@ -58,6 +58,11 @@ class Listed(NamedTuple):
         """What all checkpoints of one run have in common."""
         return self.metadata.run_id if self.metadata else None
 
+    @property
+    def shards(self) -> dict[str, int]:
+        """The size of each of its shards, by name."""
+        return self.metadata.shards if self.metadata else {}
+
     def age(self) -> tuple[int, float]:
         """Return its N, or -1 for a named file, and its time. The later checkpoint is greater."""
         number = names.number_of(self.name)
@@ -71,7 +76,7 @@ class Listed(NamedTuple):
         return CheckpointInfo(
             number=number,
             path=self.path,
-            size=self.size,
+            size=self.size + sum(self.shards.values()),
             metrics=dict(self.metrics),
             time=self.metadata.time if self.metadata else None,
             write_id=self.write_id,

@@ -9,6 +9,7 @@ PREFIX = "checkpoint-"
 
 _FILE = re.compile(rf"{PREFIX}(.+)\.pth")
 _NUMBER = re.compile(r"[0-9]+")
+_SHARD = re.compile(rf"({PREFIX}.+)\.([0-9a-f]{{32}})\.[0-9]+\.shard")
 _NAME = re.compile(r"\w[\w.=+-]{0,127}")
 
 
@@ -28,6 +29,17 @@ def number_of(file: str) -> int | None:
     """Return N if `file` is exactly `checkpoint-N.pth`."""
     match = _FILE.fullmatch(file)
     return int(match[1]) if match and _NUMBER.fullmatch(match[1]) else None
+
+
+def shard_name(file: str, write_id: str, rank: int) -> str:
+    """Return the file name of one rank's shard of one save."""
+    return f"{file.removesuffix('.pth')}.{write_id}.{rank}.shard"
+
+
+def shards(files: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """Return the shards among `files`, each with the file name and write id of its save."""
+    matches = filter(None, map(_SHARD.fullmatch, files))
+    return {match[0]: (f"{match[1]}.pth", match[2]) for match in matches}
 
 
 def numbered(files: Iterable[str]) -> list[tuple[int, str]]:

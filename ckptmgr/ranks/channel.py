@@ -46,9 +46,9 @@ class Channel:
         try:
             if self.store is None:
                 self._connect(call, timeout_s)
-            self.meetings += 1
             with self._heartbeat(timeout_s):
-                result, error = work()
+                result, error = work()  # which may hold meetings of its own
+                self.meetings += 1
                 culprit, verdict, results = self._exchange(call, result, error, timeout_s, listen)
         except RuntimeError as lost:
             raise RankError(
@@ -59,7 +59,7 @@ class Channel:
             return results
         if culprit == self.rank and error is not None:
             raise error
-        if culprit is not None:
+        if culprit is not None and not str(verdict).startswith("On rank "):
             verdict.args = (f"On rank {culprit}: {verdict}",)
         raise verdict from error
 

@@ -1,9 +1,11 @@
 """The ranks that share one manager: who writes, and how all come to the same outcome."""
 
+import copy
 import os
 import socket
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,7 +15,7 @@ from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.reader import Contents
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, RankError, log
-from ckptmgr.ranks.channel import Channel
+from ckptmgr.ranks.channel import Channel, scoped
 
 T = TypeVar("T")
 
@@ -21,6 +23,14 @@ _BROADCAST_BYTES = 64 << 20
 
 # Managers on one group share a channel, so they need no names to find each other by.
 _channels: WeakKeyDictionary[Any, Channel] = WeakKeyDictionary()
+
+
+class Move(NamedTuple):
+    """Bytes that one rank sends to others."""
+
+    source: int
+    targets: Collection[int]
+    size: int
 
 
 class Team:
@@ -48,6 +58,8 @@ class Team:
     @property
     def expects_to_write(self) -> bool:
         """Like `writes`, but before the first meeting it says yes only if that is certain."""
+        if self._config.sharded:
+            return True
         if self.joined or self._solo:
             return self.writes
         if dist.is_available() and dist.is_initialized():
@@ -60,11 +72,11 @@ class Team:
             log.warning("%s", message)
 
     def agree(
-        self, call: str, work: Callable[[], T | None], *, for_writers: bool = False
+        self, call: str, work: Callable[[], T | None], *, to: Collection[int] | None = None
     ) -> dict[int, T]:
         """Run `work` on every rank, and raise on all if it raised on any.
 
-        Return the results that are not None, by rank; with `for_writers`, only to those.
+        Return the results that are not None, by rank; with `to`, only to those ranks.
         """
 
         def attempt() -> tuple[T | None, CheckpointError | None]:
@@ -79,11 +91,23 @@ class Team:
 
         self.join(call)
         if self.channel is not None:
-            return self.channel.meet(call, attempt, self.timeout_s, self.writes or not for_writers)
+            return self.channel.meet(call, attempt, self.timeout_s, to is None or self.rank in to)
         result, error = attempt()
         if error is not None:
             raise error
         return {} if result is None else {0: result}
+
+    @cached_property
+    def twin(self) -> Self:
+        """The same ranks with meetings of their own, which another thread may hold.
+
+        Every rank must first ask right after the same meeting. The twin must send no bytes.
+        """
+        twin = copy.copy(self)
+        if channel := self.channel:
+            store = scoped(channel.store, f"twin/{channel.meetings}")
+            twin.channel = Channel(store, self.rank, self.size)
+        return twin
 
     def broadcast(
         self, call: str, contents: Contents | None, source: int, device: torch.device | None
@@ -94,30 +118,65 @@ class Team:
             return contents
         layout = ([*map(len, contents.buffers)], contents.places) if contents else None
         sizes, places = self.agree(call, lambda: layout)[source]
-        received = contents or Contents([], places)
+        others = set(range(self.size)) - {source}
+        moves = [Move(source, others, size) for size in sizes]
+        buffers = contents.buffers if contents else []
+        return Contents([*self.transfer(call, moves, buffers.__getitem__, device).values()], places)
+
+    def transfer(
+        self,
+        call: str,
+        moves: Sequence[Move],
+        produce: Callable[[int], memoryview],
+        device: torch.device | None,
+    ) -> dict[int, memoryview]:
+        """Make `moves`, and return the bytes of those that this rank is part of, by index.
+
+        `produce(index)` gives a source its bytes.
+        """
+        if not moves:
+            return {}
+        buffers: dict[int, memoryview] = {}
         relay: list[torch.Tensor] = []
 
         def make_room() -> None:
-            if contents is None:
-                received.buffers.extend(map(allocate, sizes))
+            for index, move in enumerate(moves):
+                if self.rank == move.source:
+                    buffers[index] = produce(index)
+                elif self.rank in move.targets:
+                    buffers[index] = allocate(move.size)
             if via := self._relay_device(device):
                 relay.append(torch.empty(_BROADCAST_BYTES, dtype=torch.uint8, device=via))
 
         self.agree(call, make_room)  # all ranks are here and ready, so no collective waits long
-        group: Any = self._group or dist.group.WORLD
-        root = dist.get_global_rank(group, source)
         try:
-            for buffer in received.buffers:
-                for piece in torch.frombuffer(buffer, dtype=torch.uint8).split(_BROADCAST_BYTES):
-                    carrier = relay[0][: len(piece)] if relay else piece
-                    if relay and self.rank == source:
-                        carrier.copy_(piece)
-                    dist.broadcast(carrier, root, group)
-                    if relay and self.rank != source:
-                        piece.copy_(carrier)
+            for index, move in enumerate(moves):
+                for start in range(0, move.size, _BROADCAST_BYTES):
+                    size, piece = min(_BROADCAST_BYTES, move.size - start), None
+                    if index in buffers:
+                        piece = torch.frombuffer(buffers[index][start:], dtype=torch.uint8)[:size]
+                    self._carry(move, piece, relay[0][:size] if relay else None)
         except RuntimeError as error:
-            raise RankError(f"The broadcast for {call} failed: {error}") from error
-        return received
+            raise RankError(f"A transfer between the ranks for {call} failed: {error}") from error
+        return buffers
+
+    def _carry(self, move: Move, piece: Any, relay: torch.Tensor | None) -> None:
+        group: Any = self._group or dist.group.WORLD
+        root = dist.get_global_rank(group, move.source)
+        if relay is not None:
+            # Always a broadcast: NCCL takes device memory for each pair of ranks that talk alone.
+            if self.rank == move.source:
+                relay.copy_(piece)
+            dist.broadcast(relay, root, group)
+            if self.rank in move.targets:
+                piece.copy_(relay)
+        elif len(move.targets) == self.size - 1:
+            dist.broadcast(piece, root, group)
+        elif self.rank == move.source:
+            for target in move.targets:
+                dist.send(piece, dist.get_global_rank(group, target), group)
+        elif self.rank in move.targets:
+            dist.recv(piece, root, group)
 
     def join(self, call: str) -> None:
         """Find the process group and the writers, once."""
@@ -144,7 +203,8 @@ class Team:
         config = self._config
         channel.meet(call, lambda: (None, None), self.timeout_s, listen=False)
         # These decide which meetings a call holds, so ranks that differ in them would lose step.
-        policy = config.model_dump(include={"every", "async_save", "write_on", "stop_signals"})
+        shared = {"every", "async_save", "write_on", "sharded", "stop_signals"}
+        policy = config.model_dump(include=shared)
         call += f" with {policy | {'mirror': bool(config.mirror)}}"
         node = _node() if config.write_on == "node" else None
         if nodes := channel.meet(call, lambda: (node, None), self.timeout_s, listen=True):
@@ -161,7 +221,7 @@ class Team:
         # Guessing would put every rank on GPU 0.
         raise CheckpointError(
             "Cannot tell which GPU this rank uses. Call torch.cuda.set_device(local_rank), or move "
-            "the model to its GPU, before resume()."
+            "the model to its GPU, first."
         )
 
 

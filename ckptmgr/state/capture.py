@@ -13,8 +13,9 @@ from ckptmgr.state.frozen import digest, leave_out
 from ckptmgr.state.holder import Holder
 from ckptmgr.state.modules import ModuleHolder
 from ckptmgr.state.optimizers import OptimizerHolder
-from ckptmgr.state.plain import KeyPath, to_plain
+from ckptmgr.state.plain import KeyPath, tensors_in, to_plain
 from ckptmgr.state.registry import EXTRAS, FILE_KEYS, Registry
+from ckptmgr.state.spread import Spread
 from ckptmgr.state.tensors import Handling
 
 Digests = Mapping[str, Mapping[str, str]]
@@ -44,7 +45,7 @@ def expected_bytes(registry: Registry, skip_frozen: bool) -> int:
     for holder in registry.shared.values():
         if isinstance(holder, OptimizerHolder):
             to_come += holder.bytes_to_come()
-            tensors = [tensor for _, tensor in _tensors_in(holder.live_state(), ())]
+            tensors = [tensor for _, tensor in tensors_in(holder.live_state())]
         else:
             tensors = [t for _, t in holder.parameters() if t.requires_grad or not skip_frozen]
         dense = (
@@ -60,20 +61,25 @@ class Capture:
     def __init__(self, registry: Registry, base: Digests) -> None:
         """Tensors that still equal the `base` model's are left out."""
         self._registry = registry
-        self._values, self._about = self._take(registry.shared)
+        spreads: dict[int, Spread] = {}
+        self.values, self.about = self._take(registry.shared, spreads)
+        """The shared state by name, and what is recorded beside it."""
         for name, digests in base.items():
-            self._about[name]["frozen"] = leave_out(self._values[name], digests)
-        values, about = self._take(registry.per_rank)
+            self.about[name]["frozen"] = leave_out(self.values[name], digests)
+        values, about = self._take(registry.per_rank, None)
         self.own = {"state": values, "about": about}
         """This rank's own state."""
+        self.partial = [name for name, holder in registry.shared.items() if holder.is_partial]
+        """The optimizers of whose state this rank has only some entries."""
+        self.is_sharded = bool(spreads or self.partial)
 
     def file(self, number: int, ranks: list[Any]) -> dict[str, Any]:
         """Return the file's dict, given every rank's `own`."""
-        data = {FILE_KEYS.get(name, name): value for name, value in self._values.items()}
+        data = {FILE_KEYS.get(name, name): value for name, value in self.values.items()}
         data["epoch"] = number
         if self._registry.args is not None:
             data["args"] = record_args(self._registry.args)
-        data[EXTRAS] = {"about": self._about, "ranks": ranks}
+        data[EXTRAS] = {"about": self.about, "ranks": ranks}
         return data
 
     def warnings(self) -> list[str]:
@@ -81,7 +87,7 @@ class Capture:
         return [
             f"{name} holds {count} parameters that no registered module owns, so their values are "
             "not saved. Register their module, for example in state={...}."
-            for name, about in self._about.items()
+            for name, about in self.about.items()
             if (count := sum(group.count(None) for group in about.get("names", ())))
         ]
 
@@ -94,14 +100,28 @@ class Capture:
         order = dict.fromkeys(map(id, self._stable_first() if stable_layout else ()))
         return Handling({key: position for position, key in enumerate(order)}, checks)
 
-    def _take(self, holders: Mapping[str, Holder]) -> tuple[dict[str, Any], dict[str, Any]]:
-        values, about = {}, {}
+    def replicated(self) -> set[int]:
+        """Return the addresses of the tensors that training itself keeps equal on all ranks.
+
+        Buffers are not among them, nor an average that only rank 0 may have updated.
+        """
+        holders = self._registry.shared.values()
+        optimizers = [holder for holder in holders if isinstance(holder, OptimizerHolder)]
+        found = tensors_in([(each.trained(), each.live_state()) for each in optimizers])
+        return {tensor.data_ptr() for _, tensor in found if tensor.layout is torch.strided}
+
+    def _take(
+        self, holders: Mapping[str, Holder], spreads: dict[int, Spread] | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, about, states = {}, {}, []
         for name, holder in holders.items():
             try:
-                state = holder.capture()
+                states.append(holder.capture())  # kept, since `spreads` goes by id
+            except CheckpointError:
+                raise
             except Exception as error:
                 raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
-            values[name], notes = to_plain(state, name)
+            values[name], notes = to_plain(states[-1], name, spreads)
             about[name] = to_plain(holder.describe(), name)[0]
             about[name] |= {"types": notes, "settings": self._registry.initial_settings[name]}
         return values, about
@@ -109,15 +129,15 @@ class Capture:
     def _watched(self) -> Iterator[tuple[str, KeyPath, torch.Tensor, bool]]:
         """Yield parameters and optimizer state. Buffers may hold infinity, as masks do."""
         for name, holder in self._registry.shared.items():
-            value = self._values[name]
+            value = self.values[name]
             if isinstance(holder, OptimizerHolder):
-                for path, tensor in _tensors_in(value.get("state"), ("state",)):
+                for path, tensor in tensors_in(value.get("state"), ("state",)):
                     yield name, path, tensor, True
                 continue
             keys = (
                 {key for key, _ in holder.parameters()} if isinstance(holder, ModuleHolder) else ()
             )
-            for path, tensor in _tensors_in(value, ()):
+            for path, tensor in tensors_in(value):
                 if isinstance(tensor, torch.nn.Parameter) or (path and path[0] in keys):
                     yield name, path, tensor, False
 
@@ -142,14 +162,6 @@ class Capture:
         for name, keys in stable.items():
             if self._registry.is_average(name):
                 keys = stable.get("model", keys)
-            found = list(_tensors_in(self._values[name], ()))
+            found = list(tensors_in(self.values[name]))
             found.sort(key=lambda item: (item[0][0] not in keys, -item[1].numel()))
             yield from (tensor for _, tensor in found)
-
-
-def _tensors_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, (*path, key))

@@ -2,14 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from ckptmgr.state.plain import Note, map_tensors, revive
+from ckptmgr.state.plain import Note, map_tensors, revive, tensors_in
+from ckptmgr.state.spread import Box, Spread, as_spread, distributed_like, is_sharded
 
 About = Mapping[str, Any]
 """What a file records of an object beside its value. Empty in a file from another writer."""
+
+Wanted = Iterable[tuple[Spread, list[Box] | None]]
+"""Tensors of a file that have yet to be read, each with the boxes to read or None for all."""
 
 
 class Misfit(Exception):
@@ -22,6 +27,9 @@ class Holder(ABC):
     checked = True
     """Whether `prepare` finds all misfits. If not, the load comes early and may be undone."""
 
+    is_partial = False
+    """Whether each rank captures only some of the entries under `"state"`."""
+
     @abstractmethod
     def capture(self) -> Any:
         """Return the object's state, without changing the object."""
@@ -29,6 +37,14 @@ class Holder(ABC):
     @abstractmethod
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
         """Raise `Misfit` if `saved` does not fit. Otherwise return the function that loads it."""
+
+    def wanted(self, saved: Any, about: About) -> Wanted:
+        """Return what `prepare` will need on this rank. It may raise `Misfit` too."""
+        live = None
+        if any(isinstance(tensor, Spread) for _, tensor in tensors_in(saved)):
+            with suppress(Exception):  # some objects have no state until they are used or loaded
+                live = self.capture()
+        return wanted_like(saved, live)
 
     def describe(self) -> dict[str, Any]:
         """Return what `prepare` will want to find in `about`."""
@@ -43,10 +59,31 @@ class Holder(ABC):
         return ()
 
 
+def wanted_like(saved: Any, live: Any) -> Wanted:
+    """Ask for all of each tensor, or where `live` has a sharded one, for this rank's share."""
+    wanted: list[tuple[Spread, list[Box] | None]] = []
+
+    def note(tensor: torch.Tensor, current: Any) -> None:
+        if isinstance(tensor, Spread) and not is_sharded(current):
+            wanted.append((tensor, None))
+        elif isinstance(tensor, Spread) and current.shape == tensor.shape:
+            wanted.append((tensor, [part.box for part in as_spread(current).parts]))
+
+    map_tensors(saved, live, note)
+    return wanted
+
+
 def own_copy(saved: Any, notes: list[Note], live: Any) -> Any:
-    """Revive `saved` with copies of its tensors, on the devices that `live` has them on."""
+    """Revive `saved` with copies of its tensors, placed as `live` has them."""
 
     def place(tensor: torch.Tensor, current: Any) -> torch.Tensor:
+        if is_sharded(current):
+            if current.shape != tensor.shape:
+                raise Misfit(
+                    f"a sharded tensor is {tuple(current.shape)} here, and {tuple(tensor.shape)} "
+                    "in the file"
+                )
+            return distributed_like(current, tensor)
         device = current.device if isinstance(current, torch.Tensor) else tensor.device
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ckptmgr.state.holder import About, Holder, Misfit, own_copy
+from ckptmgr.state.spread import is_sharded
 
 IN_PLACE_TYPES = (torch.Tensor, np.ndarray, MutableMapping, list, deque, set)
 
@@ -112,6 +113,8 @@ def _tensors(value: Any, path: str) -> Iterable[tuple[str, torch.Tensor]]:
 def _storage_of(tensor: torch.Tensor) -> object:
     if tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
         return None
+    if is_sharded(tensor):  # a DTensor has no storage of its own, and a shard may be empty
+        return id(tensor)
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 

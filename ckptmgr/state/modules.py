@@ -12,13 +12,18 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ckptmgr.state.frozen import put_back
-from ckptmgr.state.holder import About, Holder, Misfit, listing, own_copy
+from ckptmgr.state.fsdp import drop_gathered, unflattened
+from ckptmgr.state.holder import About, Holder, Misfit, Wanted, listing, own_copy, wanted_like
 from ckptmgr.state.plain import revive
+from ckptmgr.state.spread import Spread, as_spread, copy_into, is_sharded
 
 # By name, because importing some of these classes takes seconds.
 _WRAPPED_ATTRIBUTE = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": (
+        "_fsdp_wrapped_module"
+    ),
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
         "_checkpoint_wrapped_module"
@@ -29,7 +34,7 @@ _wrapped_attribute_by_type: dict[type, str | None] = {}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Return the module inside any stack of DDP, DataParallel, compile and checkpoint wrappers."""
+    """Return the module inside any stack of data-parallel, compile and checkpoint wrappers."""
     kind = type(module)
     if kind not in _wrapped_attribute_by_type:
         found = (_WRAPPED_ATTRIBUTE.get(f"{c.__module__}.{c.__name__}") for c in kind.__mro__)
@@ -75,30 +80,53 @@ class ModuleHolder(Holder):
         return [*self._find().parameters(), *self._find().buffers()]
 
     def capture(self) -> Any:
-        with bare(self._find()) as module:
-            return module.state_dict()
+        with self._opened() as module:
+            state = module.state_dict()
+            # Detached, tied DTensors cannot be told apart from equal ones, and a Spread is empty.
+            if any(is_sharded(value) or getattr(value, "is_meta", 0) for value in state.values()):
+                state.update(_sharded_in(module.state_dict(keep_vars=True)))
+            return state
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        with bare(self._find()) as module:
+        with self._opened() as module:
             return list(module.named_parameters(remove_duplicate=False))
+
+    def wanted(self, saved: Any, about: About) -> Wanted:
+        live = self.capture()
+        if isinstance(saved, Mapping) and _sharded_in(live):  # a stranger could fill the memory
+            saved = {key: value for key, value in saved.items() if key in live}
+        return wanted_like(saved, live)
 
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
         if not isinstance(saved, Mapping):
             raise Misfit(f"expected a state dict, found a {type(saved).__name__}")
-        with bare(self._find()) as module:
+        with self._opened() as module:
             live = module.state_dict(keep_vars=True)
             saved = revive(saved, about.get("types", []), live)
             saved = put_back(saved, about.get("frozen", {}), live)
             _check_ties(live, saved)
             # A strict load that raises has already changed the module, so it must not be the check.
-            if (differences := _differences(live, saved)) and not _rehearse(module, saved):
+            differences, shards = _differences(live, saved), _sharded_in(live)
+            if differences and (shards or not _rehearse(module, saved)):
                 raise Misfit("; ".join(differences))
 
         def load() -> None:
-            with bare(self._find()) as module:
-                module.load_state_dict(saved)
+            with self._opened() as module:
+                # In place, so that no device holds a second copy. Load hooks still see them.
+                for key, tensor in shards.items():
+                    copy_into(tensor, saved[key])
+                state = copy.copy(saved)
+                state.update(shards)
+                module.load_state_dict(state)
+            if shards:
+                drop_gathered(self._find())
 
         return load
+
+    @contextmanager
+    def _opened(self) -> Iterator[nn.Module]:
+        with unflattened(module := self._find()), bare(module) as root:
+            yield root
 
 
 class AverageHolder(ModuleHolder):
@@ -152,6 +180,10 @@ def average_in(wrapper: object, model: object) -> str | None:
     return None
 
 
+def _sharded_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {key: value for key, value in state.items() if is_sharded(value)}
+
+
 def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
     shapes = []
     for key, tensor in live.items():
@@ -161,7 +193,7 @@ def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]
             found = tuple(found.shape) if isinstance(found, torch.Tensor) else type(found).__name__
             if wanted != found:
                 shapes.append(f"{key} is {found} in the file and {wanted} here")
-            elif tensor.layout != saved[key].layout or tensor.is_meta:
+            elif tensor.layout != saved[key].layout or _is_unallocated(tensor):
                 here = "on the meta device" if tensor.is_meta else tensor.layout
                 shapes.append(f"{key} is {saved[key].layout} in the file and {here} here")
     groups = {
@@ -170,6 +202,10 @@ def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]
         "": shapes,
     }
     return [label + listing(items) for label, items in groups.items() if items]
+
+
+def _is_unallocated(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and not isinstance(tensor, Spread)
 
 
 def _check_ties(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
@@ -182,6 +218,9 @@ def _check_ties(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if is_sharded(first) or is_sharded(second):
+        pairs = zip(as_spread(first).parts, as_spread(second).parts, strict=False)
+        return first is second or all(_same(one.values, other.values) for one, other in pairs)
     if first.layout is not torch.strided or first.is_set_to(second):
         return True
     return first.shape == second.shape and torch.equal(first, second)

@@ -1,7 +1,7 @@
 """Optimizers, restored exactly: `load_state_dict` alone goes by position and casts the state."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,30 +13,47 @@ _SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_av
 _LATER_OPTIONS = {"foreach", "fused", "maximize", "capturable", "differentiable"}
 _LATER_OPTIONS |= {"decoupled_weight_decay"}
 
+Parameters = Callable[[], Iterable[tuple[str, torch.Tensor]]]
+"""Returns every registered parameter, named by its object and its key there."""
+
+
+class Member(NamedTuple):
+    """One of an optimizer's parameters. It has a name if a registered object owns it."""
+
+    name: str | None
+    tensor: torch.Tensor
+
+
+class Entry(NamedTuple):
+    """A parameter and its state in a file."""
+
+    member: Member
+    state: Any
+    keeps_dtypes: bool
+    """False if the model's dtype was changed, which its state should follow as torch has it."""
+
 
 class OptimizerHolder(Holder):
     """A `torch.optim.Optimizer`."""
 
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, names: Callable[[], Mapping[int, str]]
-    ) -> None:
-        """`names` returns the name of each registered parameter, by its id."""
-        self._optimizer, self._names = optimizer, names
+    def __init__(self, optimizer: torch.optim.Optimizer, parameters: Parameters) -> None:
+        self._optimizer = self._local = optimizer  # the one that was given; the one with the state
+        self._parameters = parameters
 
     def capture(self) -> Any:
         return self._optimizer.state_dict()
 
     def describe(self) -> dict[str, Any]:
-        names, groups = self._names(), [group["params"] for group in self._optimizer.param_groups]
+        groups = self._members()
         return {
-            "class": type(self._optimizer).__name__,
-            "names": [[names.get(id(parameter)) for parameter in group] for group in groups],
-            "dtypes": [[parameter.dtype for parameter in group] for group in groups],
+            "class": type(self._local).__name__,
+            "names": [[member.name for member in group] for group in groups],
+            "dtypes": [[member.tensor.dtype for member in group] for group in groups],
         }
 
     def live_state(self) -> list[Any]:
         """Return each parameter's state, without running the hooks of `state_dict`."""
-        return list(self._optimizer.state.values())
+        return list(self._local.state.values())
 
     def trained(self) -> list[torch.Tensor]:
         """Return the parameters that it changes."""
@@ -45,9 +62,9 @@ class OptimizerHolder(Holder):
 
     def bytes_to_come(self) -> int:
         """Estimate the state that its first step will allocate."""
-        if self._optimizer.state:
+        if self._local.state:
             return 0
-        options = self._optimizer.defaults
+        options = self._local.defaults
         copies = 2 * ("betas" in options) + sum(
             bool(options.get(k)) for k in ("momentum", "amsgrad")
         )
@@ -63,9 +80,18 @@ class OptimizerHolder(Holder):
         }
 
     def prepare(self, saved: Any, about: About) -> Callable[[], object]:
+        return self._loader(*self._match(saved, about))
+
+    def _members(self) -> list[list[Member]]:
+        names = {id(tensor): name for name, tensor in reversed(list(self._parameters()))}
+        groups = self._optimizer.param_groups
+        return [[Member(names.get(id(t)), t) for t in group["params"]] for group in groups]
+
+    def _match(self, saved: Any, about: About) -> tuple[Mapping[str, Any], list[Entry]]:
+        """Return `saved` with its parameters in the live order, and each one's state."""
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise Misfit("expected an optimizer's 'state' and 'param_groups'")
-        live_groups, here = self._optimizer.param_groups, self.describe()
+        live_groups = self._optimizer.param_groups
         if len(saved["param_groups"]) != len(live_groups):
             raise Misfit(
                 f"the file has {len(saved['param_groups'])} parameter groups, and the optimizer "
@@ -73,32 +99,33 @@ class OptimizerHolder(Holder):
             )
         groups = own_copy(saved["param_groups"], [], live_groups)
         saved = revive({**saved, "param_groups": groups}, about.get("types", []))
-        exact: list[tuple[torch.Tensor, Any]] = []
-        for index, (group, live) in enumerate(zip(saved["param_groups"], live_groups, strict=True)):
+        entries = []
+        pairs = zip(saved["param_groups"], self._members(), strict=True)
+        for index, (group, members) in enumerate(pairs):
             self._check_kind(group, about.get("class"))
-            order = _order(index, group, about.get("names"), here["names"][index])
-            group["params"] = [group["params"][position] for position in order]
-            if "param_names" in group:
-                group["param_names"] = [group["param_names"][position] for position in order]
-            for position, key, parameter in zip(
-                order, group["params"], live["params"], strict=True
-            ):
-                state = saved["state"].get(key)
-                _check_shapes(state, parameter, f"parameter {position} of group {index}")
-                # If the model's dtype was changed, its state should follow it as torch has it.
-                if state and (not about or about["dtypes"][index][position] == parameter.dtype):
-                    exact.append((parameter, state))
+            names = about["names"][index] if about.get("names") else _names_in(group, members)
+            order = _order(index, len(group["params"]), names, [m.name for m in members])
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = [group[key][position] for position in order]
+            for position, key, member in zip(order, group["params"], members, strict=True):
+                state, dtypes = saved["state"].get(key), about.get("dtypes")
+                _check_shapes(state, member.tensor, f"parameter {position} of group {index}")
+                same_dtype = not dtypes or dtypes[index][position] == member.tensor.dtype
+                entries.append(Entry(member, state, same_dtype))
+        return saved, entries
 
+    def _loader(self, saved: Mapping[str, Any], entries: list[Entry]) -> Callable[[], object]:
         def load() -> None:
-            self._optimizer.load_state_dict(saved)
-            for parameter, state in exact:
-                _undo_casts(self._optimizer.state[parameter], state)
+            self._optimizer.load_state_dict(dict(saved))
+            for member, state, keeps_dtypes in entries:
+                if state and keeps_dtypes:
+                    undo_casts(self._optimizer.state[member.tensor], state)
 
         return load
 
     def _check_kind(self, group: Mapping[str, Any], saved_class: str | None) -> None:
-        name = type(self._optimizer).__name__
-        lacking = sorted(self._optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS)
+        name = type(self._local).__name__
+        lacking = sorted(self._local.defaults.keys() - group.keys() - _LATER_OPTIONS)
         if lacking and saved_class != name:
             raise Misfit(
                 f"it was saved by {saved_class or 'another optimizer'}, and lacks "
@@ -107,16 +134,22 @@ class OptimizerHolder(Holder):
         check_stock_class(torch.optim, name, saved_class)
 
 
-def _order(
-    index: int, group: Mapping[str, Any], all_names: Any, live: list[str | None]
-) -> list[int]:
+def _names_in(group: Mapping[str, Any], members: list[Member]) -> list[str | None]:
+    """Return the names that another writer gave a group's parameters, in our spelling."""
+    ours = {name.partition(".")[2]: name for name, _ in members if name}
+    if all(isinstance(key, str) for key in group["params"]):  # as FSDP and DCP write them
+        return [ours.get(key, key) for key in group["params"]]
+    # torch's own are labels, which may come from outside a wrapper.
+    labels = group.get("param_names") or [""]
+    return [ours.get(label) or ours.get(label.removeprefix("module.")) for label in labels]
+
+
+def _order(index: int, count: int, saved: list[str | None], live: list[str | None]) -> list[int]:
     """Return, for each live parameter of a group, its position in the saved group."""
-    if len(group["params"]) != len(live):
+    if count != len(live):
         raise Misfit(
-            f"parameter group {index} has {len(group['params'])} parameters in the file and "
-            f"{len(live)} here"
+            f"parameter group {index} has {count} parameters in the file and {len(live)} here"
         )
-    saved = all_names[index] if all_names else [None]
     if None in saved or None in live or saved == live:
         return list(range(len(live)))
     positions = {name: position for position, name in enumerate(saved)}
@@ -142,7 +175,7 @@ def _check_shapes(state: Any, parameter: torch.Tensor, label: str) -> None:
             return
 
 
-def _undo_casts(loaded: Any, saved: Any) -> None:
+def undo_casts(loaded: Any, saved: Any) -> None:
     """Put back what torch cast to the parameter's dtype: fp32 master state, integers, strings."""
 
     def recast(value: torch.Tensor, current: Any) -> torch.Tensor:

@@ -8,7 +8,7 @@ import dataclasses
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ import torch
 from pydantic import BaseModel
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.state.spread import Spread, as_spread, is_sharded
 from ckptmgr.state.tensors import why_unsavable
 
 KeyPath = tuple[Any, ...]
@@ -31,12 +32,15 @@ _ATOMS |= {torch.layout, torch.qscheme}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, deque, Counter)}
 
 
-def to_plain(value: Any, name: str) -> tuple[Any, list[Note]]:
+def to_plain(
+    value: Any, name: str, spreads: dict[int, Spread] | None = None
+) -> tuple[Any, list[Note]]:
     """Return `value` with every container copied, and the notes. Tensors are not copied.
 
-    `name` starts the key path in an error.
+    `name` starts the key path in an error. Sharded tensors are refused, unless there is `spreads`
+    to collect what stands for them.
     """
-    converter = _Converter(name)
+    converter = _Converter(name, spreads)
     return converter.convert(value, ()), converter.notes
 
 
@@ -64,8 +68,8 @@ def show_path(name: str, path: KeyPath) -> str:
 
 
 class _Converter:
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, spreads: dict[int, Spread] | None) -> None:
+        self._name, self._spreads = name, spreads
         self.notes: list[Note] = []
 
     def convert(self, value: Any, path: KeyPath) -> Any:
@@ -73,9 +77,13 @@ class _Converter:
         if kind in _ATOMS or (kind is int and value.bit_length() <= _MAX_INT_BITS):
             return value
         if isinstance(value, torch.Tensor):
-            if reason := why_unsavable(value):
+            if not (reason := why_unsavable(value)):
+                return value
+            if self._spreads is None or not is_sharded(value):
                 raise self._refusal(path, reason)
-            return value
+            if id(value) not in self._spreads:
+                self._spreads[id(value)] = self._spread(value, path)
+            return self._spreads[id(value)]
         if len(path) > MAX_DEPTH:
             raise self._refusal(path[:4], f"it holds itself, or nests over {MAX_DEPTH} deep")
         if isinstance(value, dict):
@@ -88,6 +96,17 @@ class _Converter:
                 self.notes.append((path, "frozenset", None))
             return members
         return self._other(value, path)
+
+    def _spread(self, tensor: Any, path: KeyPath) -> Spread:
+        if any(placement.is_partial() for placement in getattr(tensor, "placements", ())):
+            raise self._refusal(path, "it is a DTensor that has yet to be reduced")
+        spread = as_spread(tensor)
+        for box, values in spread.parts:
+            if reason := why_unsavable(values):
+                raise self._refusal(path, reason)
+            if values.shape != box.sizes:
+                raise self._refusal(path, "its local tensor is not the shard that it claims to be")
+        return spread
 
     def _mapping(self, value: Mapping[Any, Any], path: KeyPath) -> dict[Any, Any]:
         result: dict[Any, Any] = {}
@@ -266,9 +285,24 @@ _REVIVERS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "keys": _revive_keys,
     "namedtuple": _revive_namedtuple,
     "path": lambda value, detail, live: Path(value),
+    "replaced": lambda value, replacement, live: replacement,
     "scalar": lambda value, dtype, live: np.dtype(dtype).type(value),
     "settings": _revive_settings,
 }
+
+
+def replace_at(value: Any, replacements: Iterable[tuple[KeyPath, Any]]) -> Any:
+    """Return plain data with other values at some key paths."""
+    return revive(value, [(path, "replaced", item) for path, item in replacements])
+
+
+def tensors_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tensor]]:
+    """Yield each tensor in plain data, with its key path."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(item, (*path, key))
 
 
 def map_tensors(value: Any, live: Any, change: Callable[[torch.Tensor, Any], Any]) -> Any:

@@ -1,7 +1,8 @@
 """The objects that a manager carries, and which holder each gets."""
 
-import sys
+import weakref
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,21 +12,23 @@ from torch.optim.swa_utils import AveragedModel
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.args import record_args
+from ckptmgr.state.elastic import ElasticLoader
 from ckptmgr.state.holder import Holder, listing
 from ckptmgr.state.in_place import IN_PLACE_TYPES, Claims, InPlaceHolder
+from ckptmgr.state.loaders import LoaderHolder, is_stateful_loader
 from ckptmgr.state.modules import AverageHolder, ModuleHolder, average_in, unwrap
 from ckptmgr.state.objects import ScalerHolder, SchedulerHolder, StatefulHolder
 from ckptmgr.state.optimizers import OptimizerHolder
 from ckptmgr.state.plain import map_tensors, to_plain
 from ckptmgr.state.rng import GENERATOR_TYPES, GeneratorHolder, GlobalRngHolder
+from ckptmgr.state.sharded_optimizers import ShardedOptimizerHolder, is_sharded_optimizer
+from ckptmgr.state.spread import is_sharded
 
 EXTRAS = "ckptmgr"
 RNG = "rng"
 KEYWORDS = ("model", "optimizer", "scheduler", "scaler", "loss_balancer", "model_ema")
 FILE_KEYS = {"scheduler": "lr_scheduler"}
 RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", EXTRAS, RNG}
-
-_SHARDED = {"FullyShardedDataParallel", "FSDPModule", "ZeroRedundancyOptimizer"}
 
 
 class Registry:
@@ -40,13 +43,17 @@ class Registry:
     ) -> None:
         self._model = keywords.get("model")
         self.claims = Claims()
+        # Weak, so that dropping a manager frees the objects at once. Left to the cycle collector,
+        # a GPU model lingers, and a loader waits seconds for each of its workers.
+        self._self: Registry = weakref.proxy(self)
         self.shared = {
             name: self._hold(name, value) for name, value in keywords.items() if value is not None
         }
         self.per_rank: dict[str, Holder] = {}
         self._register("state", state, self.shared)
         self._register("rank_state", rank_state, self.per_rank)
-        self.per_rank[RNG] = GlobalRngHolder(self.device)  # last: other loads may draw from it
+        self.rng = GlobalRngHolder(partial(Registry.device, self._self))
+        self.per_rank[RNG] = self.rng  # last: other loads may draw from it
         self.args = args
         if args is not None:
             record_args(args)
@@ -63,6 +70,11 @@ class Registry:
         holder = self.holders[name]
         return isinstance(holder, ModuleHolder if name == "model_ema" else AverageHolder)
 
+    def is_sharded(self) -> bool:
+        """Tell whether this rank holds only a share of some module or optimizer."""
+        is_partial = any(holder.is_partial for holder in self.shared.values())
+        return is_partial or any(is_sharded(tensor) for _, tensor in self._parameters())
+
     def device(self) -> torch.device | None:
         """Return the accelerator that this process trains on, without starting one."""
         if torch.accelerator.device_count():
@@ -78,9 +90,6 @@ class Registry:
             if not self.is_average(name):
                 yield from ((f"{name}.{key}", tensor) for key, tensor in holder.parameters())
 
-    def _parameter_names(self) -> dict[int, str]:
-        return {id(tensor): name for name, tensor in reversed(list(self._parameters()))}
-
     def _register(self, keyword: str, objects: object, into: dict[str, Holder]) -> None:
         if objects is None:
             return
@@ -95,22 +104,26 @@ class Registry:
                     f"{keyword} cannot use the name {name!r}. Pick a string that is not in use and "
                     f"is none of {listing(sorted(RESERVED), len(RESERVED))}."
                 )
-            into[name] = self._hold(name, value)
+            # Its place is the same on every rank, which is what lets their number change.
+            (self.shared if isinstance(value, ElasticLoader) else into)[name] = self._hold(
+                name, value
+            )
 
     def _hold(self, name: str, value: Any) -> Holder:
-        _refuse_sharded(name, value)
-        if isinstance(value, nn.Module):
-            value = unwrap(value)
+        given, value = value, unwrap(value) if isinstance(value, nn.Module) else value
         if isinstance(value, AveragedModel):
             return AverageHolder(value, "module")
         if name == "model_ema" and (attribute := average_in(value, self._model)):
             return AverageHolder(value, attribute)
         if isinstance(value, nn.Module):
-            return ModuleHolder(value)
+            return ModuleHolder(given)
         if name == "model":
             raise CheckpointError(f"model must be a torch.nn.Module, not a {type(value).__name__}.")
         if isinstance(value, torch.optim.Optimizer):
-            return OptimizerHolder(value, self._parameter_names)
+            kind = ShardedOptimizerHolder if is_sharded_optimizer(value) else OptimizerHolder
+            return kind(value, partial(Registry._parameters, self._self))
+        if is_stateful_loader(value):
+            return LoaderHolder(value)
         if _is_stateful(value):
             if name == "scheduler" or isinstance(value, LRScheduler):
                 return SchedulerHolder(value)
@@ -125,7 +138,7 @@ class Registry:
         if isinstance(value, GENERATOR_TYPES):
             return GeneratorHolder(value)
         if isinstance(value, IN_PLACE_TYPES):
-            to_plain(value, name)  # refuse it now, not at the first save
+            to_plain(value, name, {})  # refuse it now, not at the first save
             return InPlaceHolder(value, self.claims)
         raise CheckpointError(
             f"{name!r} is {_describe(value)}, which resume() cannot change in place. Put it in a "
@@ -157,14 +170,3 @@ def _describe(value: object) -> str:
         if isinstance(value, type)
         else f"a bare {type(value).__name__}"
     )
-
-
-def _refuse_sharded(name: str, value: object) -> None:
-    if not any(f"torch.distributed.{part}" in sys.modules for part in ("fsdp", "optim")):
-        return
-    for part in value.modules() if isinstance(value, nn.Module) else [value]:
-        if kinds := _SHARDED.intersection(kind.__name__ for kind in type(part).__mro__):
-            raise CheckpointError(
-                f"{name} is sharded ({kinds.pop()}), which ckptmgr does not support: one shard "
-                "would pass for the whole. Use DDP, or torch.distributed.checkpoint."
-            )

@@ -1,11 +1,11 @@
 """Puts a file's data into the registered objects, or changes none of them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptmgr.errors import CheckpointError, MismatchError
-from ckptmgr.state.holder import About, Holder, Misfit, listing
+from ckptmgr.state.holder import About, Holder, Misfit, Wanted, listing
 from ckptmgr.state.in_place import InPlaceHolder
 from ckptmgr.state.modules import ModuleHolder
 from ckptmgr.state.plain import to_plain
@@ -45,18 +45,21 @@ class Restore:
         self._before: dict[str, dict[str, Any]] = {}
         self.warnings: list[str] = []
 
+    def wanted(self, data: Mapping[str, Any], location: str) -> Wanted:
+        """Return what this rank needs of the tensors in `data` that have yet to be read."""
+        self._location = location
+        for name, (saved, about) in self._shared_values(data).items():
+            if name not in self._skip:
+                with self._checking(name):
+                    yield from self._registry.shared[name].wanted(saved, about)
+
     def begin(self, data: Mapping[str, Any], location: str, rank: int, world_size: int) -> None:
         """Check `data` against every object, and load those whose load can be undone."""
         self._location, registry = location, self._registry
         extras = data.get(EXTRAS) or {}
-        about = extras.get("about", {})
-        found = {
-            name: (data[key], about.get(name, {}))
-            for name in registry.shared
-            if (key := FILE_KEYS.get(name, name)) in data
-            and (name in about or data[key] is not None)
-        }
-        found |= self._rank_values(extras.get("ranks", []), rank, world_size)
+        about, ranks = extras.get("about", {}), extras.get("ranks", [])
+        found = self._shared_values(data)
+        found |= self._rank_values(ranks, rank, world_size)
         wanted = {name: h for name, h in registry.holders.items() if name not in self._skip}
         if lacking := [n for n in wanted if n not in {*found, *self._allow_missing, RNG}]:
             raise MismatchError(
@@ -69,10 +72,13 @@ class Restore:
                 "Later checkpoints will lack it."
             )
         # The global streams are noted first, since asking an object for its state may draw on them.
-        self._remember(registry.per_rank[RNG])
+        self._remember(registry.rng)
         for name, holder in wanted.items():
             if name in found:
                 self._prepare(name, holder, *found[name])
+        if 0 < len(ranks) <= rank and RNG in wanted:
+            label = rank, data.get("epoch")
+            self._loads[RNG] = registry.rng.branch(ranks[0]["state"][RNG], label)
         for name in list(self._loads):
             if not wanted[name].checked and name != RNG:
                 self._remember(wanted[name])
@@ -107,6 +113,15 @@ class Restore:
         for name, saved in self._saved_settings.items():
             self._report_settings(name, saved)
 
+    def _shared_values(self, data: Mapping[str, Any]) -> dict[str, tuple[Any, About]]:
+        about = (data.get(EXTRAS) or {}).get("about", {})
+        return {
+            name: (data[key], about.get(name, {}))
+            for name in self._registry.shared
+            if (key := FILE_KEYS.get(name, name)) in data
+            and (name in about or data[key] is not None)
+        }
+
     def _rank_values(
         self, ranks: list[Any], rank: int, world_size: int
     ) -> dict[str, tuple[Any, About]]:
@@ -122,10 +137,15 @@ class Restore:
             names = self._registry.per_rank.keys() & ranks[0]["state"].keys()
             if stranded := sorted(names - {RNG, *self._skip}):
                 raise MismatchError(
-                    f"{change}, so its rank_state cannot be shared out. To go on without, call "
-                    f"resume(skip={stranded!r})."
+                    f"{change}, so its rank_state cannot be shared out. Resume on {len(ranks)}, or "
+                    f"go on without it: resume(skip={stranded!r}). An ElasticLoader keeps its "
+                    "place on any number of ranks."
                 )
-            self.warnings.append(f"{change}. Any new rank keeps the random streams it was given.")
+            if world_size > len(ranks) and RNG not in self._skip:
+                self.warnings.append(
+                    f"{change}. Each new rank gets random streams of its own, derived from the "
+                    "checkpoint and its rank."
+                )
         if rank >= len(ranks):
             return {}
         own = ranks[rank]
@@ -133,18 +153,23 @@ class Restore:
         return {name: (own["state"][name], own["about"][name]) for name in names}
 
     def _prepare(self, name: str, holder: Holder, saved: Any, about: About) -> None:
-        try:
+        with self._checking(name):
             self._loads[name] = holder.prepare(saved, about)
+        self._saved_settings[name], self._before[name] = about.get("settings"), settings(holder)
+
+    @contextmanager
+    def _checking(self, name: str) -> Iterator[None]:
+        try:
+            yield
         except MemoryError:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, Misfit) else f"checking it raised {error!r}"
             raise self._mismatch(name, reason) from error
-        self._saved_settings[name], self._before[name] = about.get("settings"), settings(holder)
 
     def _remember(self, holder: Holder) -> None:
         with suppress(Exception):  # an object that has no state yet has none to lose
-            state, notes = to_plain(holder.capture(), "state")
+            state, notes = to_plain(holder.capture(), "state", {})
             self._undos.append(holder.prepare(state, {"types": notes, **holder.describe()}))
 
     def _report_settings(self, name: str, saved: Mapping[str, Any] | None) -> None:

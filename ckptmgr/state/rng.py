@@ -1,6 +1,7 @@
 """Random streams: generators that a script registers, and this process's global ones."""
 
 import copy
+import hashlib
 import random
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,13 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def seed_host(seed: int) -> None:
+    """Seed the global streams of Python, numpy and torch's CPU from 64 bits."""
+    random.seed(seed)
+    np.random.seed([*divmod(seed, 1 << 32), 1])  # the same two words could give Python's stream
+    torch.default_generator.manual_seed(seed)
+
+
 class GlobalRngHolder(Holder):
     """The global streams of Python, numpy, torch's CPU and this process's accelerators."""
 
@@ -81,6 +89,19 @@ class GlobalRngHolder(Holder):
             for device, (kind, stream) in zip(self._devices(), state["devices"], strict=False):
                 if device.type == kind:
                     torch.get_device_module(device).set_rng_state(stream, device)
+
+        return load
+
+    def branch(self, saved: Any, label: object) -> Callable[[], object]:
+        """Return what starts streams that depend only on `label` and another rank's `saved`."""
+        key = repr((label, saved["python"])).encode() + saved["torch"].numpy().tobytes()
+        seed = int.from_bytes(hashlib.sha256(key).digest()[:8])
+
+        def load() -> None:
+            seed_host(seed)
+            for index, device in enumerate(self._devices(), 1):
+                state = torch.Generator(device).manual_seed(seed ^ index).get_state()
+                torch.get_device_module(device).set_rng_state(state, device)
 
         return load
 

@@ -9,6 +9,7 @@ import torch
 
 from ckptmgr.archive.buffers import Allocator, allocate_staging
 from ckptmgr.archive.writer import Fetch, Record
+from ckptmgr.state.spread import Spread, is_sharded
 
 # Tensor.numpy() would do, but it marks the storage as not resizable for good.
 _view_of_address = ctypes.PYFUNCTYPE(
@@ -17,13 +18,22 @@ _view_of_address = ctypes.PYFUNCTYPE(
 _READ_ONLY = 0x100
 
 
+def is_flattened(tensor: object) -> bool:
+    """Tell whether `tensor` is a parameter of which FSDP1 has left this rank a flat piece."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
 def why_unsavable(tensor: torch.Tensor) -> str | None:
-    """Return why a tensor cannot be saved, or None if it can."""
+    """Return why a tensor cannot be saved as it is, or None if it can."""
+    if type(tensor) is not torch.Tensor and is_flattened(tensor):
+        return "it is one shard of a parameter, which only its FSDP wrapper can make whole"
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         if torch.nn.parameter.is_lazy(tensor):
             return "it belongs to a lazy layer that has not run yet"
-        if type(tensor).__name__ in ("DTensor", "ShardedTensor", "FlatParameter"):
-            return "it is one rank's shard, and sharded state is not supported"
+        if is_sharded(tensor):
+            return "it is sharded, and only a manager's shared state can gather it"
+        if type(tensor).__name__ == "ShardedTensor":
+            return "it is a ShardedTensor, and only DTensors can be gathered"
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return f"a {type(tensor).__name__} is more than its bytes"
     if tensor.is_meta:
@@ -59,6 +69,10 @@ class Handling(NamedTuple):
     """These go first in the file, in this order."""
     checks: Mapping[int, Callable[[memoryview], None]] = {}
     """These see the tensor's bytes on their way out."""
+    gather: Callable[[Spread], torch.Tensor] | None = None
+    """Returns the whole of a `Spread`, when its record's turn has come."""
+    apart: bool = False
+    """Whether each tensor gets a row-major record of its own, in the order given."""
 
 
 class View(NamedTuple):
@@ -86,13 +100,15 @@ class Placement:
     def __init__(self, tensors: Iterable[torch.Tensor], handling: Handling) -> None:
         if positions := handling.positions:
             tensors = sorted(tensors, key=lambda tensor: positions.get(id(tensor), len(positions)))
-        self._checks = handling.checks
+        self._checks, self._gather = handling.checks, handling.gather
         self.records: list[Record] = []
         self.views: dict[int, View] = {}  # by the id of the tensor
         self._gpus: set[torch.device] = set()
         groups: dict[object, list[torch.Tensor]] = defaultdict(list)
         for tensor in tensors:
-            if _is_its_bytes(tensor):
+            if handling.apart and _is_its_bytes(tensor) and tensor.is_contiguous():
+                groups[id(tensor), "alone"].append(tensor)
+            elif _is_its_bytes(tensor) and not handling.apart:
                 groups[_base_address(tensor), tensor.dtype, tensor.device].append(tensor)
             else:
                 groups[id(tensor)].append(tensor)
@@ -139,6 +155,8 @@ class Placement:
         first, size = tied[0], tied[0].numel() * tied[0].element_size()
 
         def compact() -> torch.Tensor:
+            if isinstance(first, Spread) and self._gather:
+                return _bytes_from(self._gather(first), size)
             # On the host, so that a save cannot run a device out of memory.
             return _bytes_from(compact_on_host(first), size)
 

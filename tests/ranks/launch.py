@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ckptmgr.manager", "torch._dynamo", "tests.helpers", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["ckptmgr.manager", "torch._dynamo", "tests.sharded.layouts", "pytest"]
+)
 
 
 def _main(function, arguments, rank, size, port, backend, results):
@@ -30,7 +32,7 @@ def _main(function, arguments, rank, size, port, backend, results):
     multiprocessing.Event().wait(120)  # until it is ended, so that no peer sees it leave early
 
 
-def launch(function, *arguments, size=2, backend="gloo", survivors=None):
+def launch(function, *arguments, size=2, backend="gloo", survivors=None, limit_s=120):
     """Return `function(rank, *arguments)` of each rank that survives."""
     listener = socket.create_server(("127.0.0.1", 0))  # left to itself, it listens everywhere
     address, options = listener.getsockname(), {"is_master": True, "wait_for_workers": False}
@@ -46,7 +48,7 @@ def launch(function, *arguments, size=2, backend="gloo", survivors=None):
         for process in processes:
             process.start()
         while len(values) < (survivors or size):
-            rank, values[rank], failure = results.get(timeout=120)
+            rank, values[rank], failure = results.get(timeout=limit_s)
             assert failure is None, f"On rank {rank}:\n{failure}"
     except queue.Empty:
         raise AssertionError(f"Only ranks {sorted(values)} finished.") from None

@@ -137,23 +137,6 @@ def test_a_rank_without_a_process_group_is_refused(tmp_path, monkeypatch):
     CheckpointManager(tmp_path, solo=True).save(0)
 
 
-def shard(rank, root):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    model = torch.nn.Linear(4, 4)
-    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    for keywords in ({"model": model}, {"optimizer": zero}, {"state": {"w": model.weight}}):
-        with pytest.raises(CheckpointError, match="shard"):
-            CheckpointManager(root, **keywords)
-
-
-def test_one_shard_is_never_saved_as_the_whole(tmp_path):
-    launch(shard, tmp_path)
-
-
 def on_node(rank, root, shared=False, **keywords):
     os.environ["GROUP_RANK"] = str(node := rank // 2)
     return counting(root / str(0 if shared else node), write_on="node", **keywords)
@@ -239,3 +222,21 @@ def test_a_manager_may_outlast_its_group_and_rank_0_may_host_the_store(tmp_path)
         jobs = pool.map(lambda r: run_python(HOSTS_THE_STORE, tmp_path, address, r), range(2))
     assert [(job.returncode, job.stdout) for job in jobs] == [(0, "[1, 3]\n")] * 2
     assert len(os.listdir(tmp_path)) == 2
+
+
+def first_draws(rank, root, seed):
+    for reseed in (random.seed, np.random.seed, torch.manual_seed):
+        reseed(seed)
+    start, value, messages = resume_and_log(rank, root)
+    return (start, value), (random.random(), np.random.rand(), torch.rand(1).item()), messages
+
+
+def test_new_ranks_get_streams_of_their_own_that_a_second_launch_repeats(tmp_path):
+    write_run(tmp_path, [4])
+    expected = random.random(), np.random.rand(), torch.rand(1).item()
+    states, draws, messages = zip(*launch(first_draws, tmp_path, 1, size=3), strict=True)
+    assert (states, draws[0]) == (((5, 4),) * 3, expected)
+    assert len({draw for triple in draws for draw in triple}) == 9
+    assert tuple(result[1] for result in launch(first_draws, tmp_path, 2, size=3)) == draws
+    assert "Each new rank gets random streams of its own" in messages[0][0]
+    assert "the world size was 1 and is 3" in messages[0][1]

@@ -129,6 +129,35 @@ def test_state_follows_names_when_a_group_is_reordered(tmp_path):
         assert_same(optimizer.state[new], saved["optimizer"].state[old])
 
 
+@pytest.mark.parametrize("style", ["keys", "labels", "wrapped labels"])
+def test_names_from_another_writer_are_followed_too(tmp_path, style):
+    def build():
+        return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    old = trained(first := build(), optim.Adam(first.named_parameters()))["optimizer"]
+    state, (group,) = old.state_dict().values()
+    if style == "keys":
+        group["params"] = group.pop("param_names")
+        state = {group["params"][index]: value for index, value in state.items()}
+    elif style == "wrapped labels":
+        group["param_names"] = [f"module.{name}" for name in group["param_names"]]
+    data = {"model": first.state_dict(), "optimizer": {"state": state, "param_groups": [group]}}
+    torch.save(data, tmp_path / "checkpoint-0.pth")
+    new = optim.Adam(reversed(list((second := build()).parameters())))
+    CheckpointManager(tmp_path, model=second, optimizer=new).resume()
+    for before, after in zip(first.parameters(), second.parameters(), strict=True):
+        assert_same(new.state[after], old.state[before])
+
+
+def test_groups_that_changed_places_are_refused(tmp_path):
+    # Their settings, and a scheduler's, go by position.
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    groups = [{"params": list(layer.parameters())} for layer in model]
+    CheckpointManager(tmp_path, **trained(model, optim.Adam(groups))).save(0)
+    with pytest.raises(MismatchError, match="group 0 holds model.1.weight, model.1.bias here"):
+        CheckpointManager(tmp_path, model=model, optimizer=optim.Adam(groups[::-1])).resume()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

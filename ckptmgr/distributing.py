@@ -1,0 +1,67 @@
+"""Takes a checkpoint that one rank has read to all of them: whole, or each its own share."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ckptmgr.archive.reader import Contents
+from ckptmgr.catalog.listing import Listed
+from ckptmgr.errors import CheckpointError
+from ckptmgr.run import Run
+from ckptmgr.sharded.layout import Shards
+from ckptmgr.sharded.outline import Request, spread_large, take_apart
+from ckptmgr.sharded.scatter import Scatter
+from ckptmgr.state.holder import Wanted
+from ckptmgr.state.pickling import to_bytes
+from ckptmgr.state.unpickling import unpickle
+from ckptmgr.storage import open_parent
+
+
+def distribute(
+    run: Run,
+    call: str,
+    reader: int,
+    file: Listed,
+    contents: Contents | None,
+    wanted: Callable[[Any], Wanted],
+) -> Any:
+    """Return the data of a file whose `contents` rank `reader` has, with all that is `wanted`."""
+    team, device = run.team, run.registry.device()
+    held: dict[str, Any] = {}
+
+    def take_outline() -> None:
+        if contents is not None:
+            outline, spreads = take_apart(spread_large(unpickle(contents.records(), file.path)))
+
+            def cut(requests: Sequence[Request]) -> list[torch.Tensor]:
+                return [spreads[index].parts[0].cut(box) for index, box in requests]
+
+            held.update(contents=_contents_of(outline), read=cut)
+
+    def open_shards() -> None:
+        assert file.metadata is not None
+        held["outline"] = (shards := Shards(file.metadata, file.path, records)).outline
+        with suppress(*() if team.rank == reader else [CheckpointError]):
+            folder, _ = open_parent(file.path, run.options_for(file.path))
+            held["read"] = lambda requests: shards.read(folder, requests)
+
+    if not file.shards and not team.agree(call, lambda: run.registry.is_sharded() or None):
+        records = team.broadcast(call, contents, reader, device).records()
+        team.agree(call, lambda: held.update(data=unpickle(records, file.path)))
+        return held.pop("data")
+    if file.shards:
+        records = team.broadcast(call, contents, reader, device).records()
+        team.agree(call, open_shards)
+    else:
+        team.agree(call, take_outline)
+        records = team.broadcast(call, held.get("contents"), reader, device).records()
+        team.agree(call, lambda: held.update(outline=unpickle(records, file.path)))
+    return Scatter(team, call, reader, device).fill(held["outline"], wanted, held.get("read"))
+
+
+def _contents_of(data: Any) -> Contents:
+    records = to_bytes(data)
+    places = {name: (index, 0, len(each)) for index, (name, each) in enumerate(records.items())}
+    return Contents([memoryview(each) for each in records.values()], places)

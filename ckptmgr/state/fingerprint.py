@@ -1,0 +1,86 @@
+"""Hashes whatever state can be seen in some objects, piece by piece, without changing them."""
+
+import enum
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+from ckptmgr.state.frozen import digest
+from ckptmgr.state.loaders import is_stateful_loader
+from ckptmgr.state.modules import unwrap
+from ckptmgr.state.rng import GENERATOR_TYPES, GeneratorHolder
+from ckptmgr.state.spread import as_spread, is_sharded
+
+_ATOMS = (type(None), bool, int, float, complex, enum.Enum, np.generic)
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+_MAX_DEPTH = 30
+
+
+def members(objects: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the items of a container, or else the attributes of an object."""
+    if isinstance(objects, Mapping):
+        return objects.items()
+    if hasattr(objects, "_asdict"):
+        return members(objects._asdict())
+    if isinstance(objects, list | tuple | deque):
+        return enumerate(objects)
+    slots = (name for kind in type(objects).__mro__ for name in vars(kind).get("__slots__", ()))
+    found = {name: getattr(objects, name, None) for name in slots if not name.startswith("__")}
+    return (found | getattr(objects, "__dict__", {})).items()
+
+
+def fingerprints(objects: Any) -> dict[str, str]:
+    """Return a hash for each value, by its dotted path. Shallow paths win for shared objects."""
+    found: dict[str, str] = {}
+    pending = deque((str(key), value, 0) for key, value in members(objects))
+    seen: dict[int, Any] = {id(objects): objects}  # holds each, so that its id is not used again
+    while pending:
+        path, value, depth = pending.popleft()
+        if (leaf := _leaf(value)) is not None:
+            found[path] = leaf
+        elif id(value) not in seen and depth < _MAX_DEPTH:
+            seen[id(value)] = value
+            pending += ((f"{path}.{key}", item, depth + 1) for key, item in _inside(value))
+    return found
+
+
+def _leaf(value: Any) -> str | None:
+    if isinstance(value, _ATOMS):
+        return repr(value)
+    if isinstance(value, set | frozenset):
+        return repr(sorted(filter(None, map(_leaf, value))))
+    if is_sharded(value):
+        return repr([digest(part.values) for part in as_spread(value).parts])
+    if isinstance(value, torch.Tensor):
+        return "lazy" if nn.parameter.is_lazy(value) else digest(value.detach()) or "unread"
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return xxhash.xxh3_128_hexdigest(value.tobytes())
+    return None
+
+
+def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield what counts as an object's state. Text does not, since paths and ids vary."""
+    if isinstance(value, GENERATOR_TYPES):
+        yield "state", GeneratorHolder(value).capture()
+    elif isinstance(value, nn.Module):
+        module = unwrap(value)
+        yield from (*module._parameters.items(), *module._buffers.items(), *module._modules.items())
+        public = (item for item in vars(module).items() if not item[0].startswith("_"))
+        yield from (item for item in public if item[0] not in _MODULE_INTERNALS)
+    elif isinstance(value, torch.optim.Optimizer):
+        local = getattr(value, "optim", value)  # as ZeRO keeps it
+        tensors = (tensor for group in local.param_groups for tensor in group["params"])
+        yield "state", [local.state.get(tensor) for tensor in tensors]
+        yield "param_groups", [group | {"params": None} for group in value.param_groups]
+    elif is_stateful_loader(value) or isinstance(value, type | types.ModuleType):
+        return
+    elif callable(getattr(value, "state_dict", None)):
+        yield from members(value.state_dict())
+    elif not type(value).__module__.startswith(("ckptmgr.", "torch.", "logging", "threading")):
+        yield from members(value)

@@ -1,0 +1,128 @@
+"""Shows a module under FSDP with the parameters of the bare model, and no collective.
+
+FSDP2's parameters are DTensors already. FSDP1 joins them into flat ones, and its own ways back
+gather whole units on every device, so its records of the layout are read instead.
+"""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.state.spread import Box, Part, Spread
+from ckptmgr.state.tensors import is_flattened
+
+_FLAT = "_flat_param"
+
+
+class Window(NamedTuple):
+    """The elements `start` to `end` of a parameter, which lie at `offset` in a rank's `owner`."""
+
+    owner: torch.Tensor
+    """What an optimizer is given: the flat parameter, or with `use_orig_params` a piece of it."""
+    offset: int
+    shape: torch.Size
+    stride: Sequence[int]
+    start: int
+    end: int
+
+    def parts(self, tensor: torch.Tensor) -> list[Part]:
+        """Return views of the parameter's share of a tensor that is shaped like `owner`."""
+        if tensor.shape == self.shape and self.end - self.start == tensor.numel():
+            return [Part.whole(tensor)]
+        # It was flattened in the order of its memory, which for channels-last is not row-major.
+        order = sorted(range(len(self.shape)), key=lambda axis: -self.stride[axis])
+        back = [order.index(axis) for axis in range(len(order))]
+        parts, at = [], self.offset
+        for box in _boxes([self.shape[axis] for axis in order], self.start, self.end):
+            values = tensor[at : at + box.numel].view(box.sizes).permute(back)
+            parts.append(Part(Box(tuple(box.offsets[i] for i in back), (*values.shape,)), values))
+            at += box.numel
+        return parts
+
+
+class Unflattened(Spread):
+    """Stands where a parameter stood before FSDP1 flattened it."""
+
+    window: Window
+
+
+@contextmanager
+def unflattened(module: nn.Module) -> Iterator[None]:
+    """Put each parameter in its place, in its sharded form, for a moment."""
+    parts = [*module.modules()] if "torch.distributed.fsdp" in sys.modules else []
+    if not any("_is_fsdp_managed_module" in vars(part) for part in parts):
+        yield
+        return
+    for part in parts:
+        if hasattr(type(part), "_get_fsdp_state"):  # FSDP2 keeps the root whole after a forward
+            part.reshard()  # type: ignore[operator]
+    before = [(part._parameters, dict(part._parameters)) for part in parts]
+    try:
+        for part in parts:
+            part._parameters.pop(_FLAT, None)
+        for handle in _handles(parts):
+            _unflatten(handle)
+        shown = (tensor for part in parts for tensor in part._parameters.values())
+        flat = {id(handle.flat_param) for handle in _handles(parts)}
+        strays = (saved[_FLAT] for _, saved in before if _FLAT in saved)
+        if any(map(is_flattened, shown)) or any(id(tensor) not in flat for tensor in strays):
+            raise CheckpointError(
+                "This module lies inside a FullyShardedDataParallel, and holds one shard of its "
+                "parameters. Register the wrapper itself."
+            )
+        yield
+    finally:
+        for parameters, saved in before:
+            parameters.clear()
+            parameters.update(saved)
+
+
+def drop_gathered(module: nn.Module) -> None:
+    """Free the whole parameters that FSDP1 kept from a forward pass, and would go on using."""
+    for handle in _handles([*module.modules()]):
+        if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+            handle.reshard(True)
+
+
+def _handles(parts: list[nn.Module]) -> list[Any]:
+    wrappers = (part for part in parts if "_fsdp_wrapped_module" in part._modules)
+    return [wrapper._handle for wrapper in wrappers if wrapper._handle]
+
+
+def _unflatten(handle: Any) -> None:
+    flat = handle.flat_param
+    if any(extension is not None for extension in flat._param_extensions):
+        raise CheckpointError("FSDP1 over tensor parallelism is not supported. Use fully_shard.")
+    shard = getattr(flat, "_local_shard", flat).detach()
+    for index, (name, home, _) in enumerate(flat._param_infos):
+        is_here, offset, count, start, _ = flat._shard_param_infos[index]
+        span = (start, start + count) if is_here else (0, 0)
+        window = Window(flat, offset or 0, flat._shapes[index], flat._strides[index], *span)
+        stand_in = Unflattened.of(window.shape, shard.dtype, window.parts(shard))
+        if handle._use_orig_params:
+            window = window._replace(owner=flat._params[index], offset=0)
+        stand_in.window, home._parameters[name] = window, stand_in
+    for name, home, _, first_name, first_home, _ in flat._shared_param_infos:
+        home._parameters[name] = first_home._parameters[first_name]
+
+
+def _boxes(shape: Sequence[int], start: int, end: int) -> Iterator[Box]:
+    """Yield the boxes that make up a run of elements, in order."""
+    if not shape and start < end:
+        yield Box((), ())
+    width = math.prod(shape[1:])
+    while shape and start < end:
+        row, column = divmod(start, width)
+        if not column and (rows := (end - start) // width):
+            yield Box((row, *[0] * len(shape[1:])), (rows, *shape[1:]))
+            start += rows * width
+        else:
+            for inner in _boxes(shape[1:], column, min(end - row * width, width)):
+                yield Box((row, *inner.offsets), (1, *inner.sizes))
+            start = (row + 1) * width

@@ -1,0 +1,95 @@
+"""torchdata's `StatefulDataLoader`, whose own two methods do not resume a run exactly.
+
+Its `state_dict` starts a pass if none has begun. The pass after a load draws a seed that the
+unbroken run did not, is empty if the last batch had been handed out, and has a sampler that
+forgets its place until it has given a batch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ckptmgr.state.holder import About, Holder, Misfit, own_copy
+
+
+def is_stateful_loader(value: object) -> bool:
+    """Tell whether `value` is a `StatefulDataLoader`, without importing torchdata."""
+    return isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "next_iter_state")
+
+
+class LoaderHolder(Holder):
+    """Restores the loader when its next pass starts, so that no worker is forked in a resume."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._loaded: Any = {}
+        self._has_ended = False
+        self._resumed_pass: tuple[Any, int] | None = None
+
+    def capture(self) -> Any:
+        return self._loader.state_dict() if self._has_moved() else self._loaded
+
+    def describe(self) -> dict[str, Any]:
+        loader, length = self._loader, self._length()
+        ended = loader._iterator._num_yielded == length if self._has_moved() else self._has_ended
+        return {
+            "workers": loader.num_workers,
+            "batches": length,
+            "ended": ended,
+            "generators": [generator.get_state() for generator in self._generators()],
+        }
+
+    def prepare(self, saved: Any, about: About) -> Callable[[], object]:
+        loader, here = self._loader, self.describe()
+        if not isinstance(saved, Mapping) or (saved and "_iterator_finished" not in saved):
+            raise Misfit("expected the state of a StatefulDataLoader")
+        for key in ("workers", "batches") if saved else ():
+            if about.get(key, here[key]) != here[key]:
+                raise Misfit(f"it had {about[key]} {key}, and has {here[key]}")
+        state = own_copy(saved, about.get("types", []), None)
+        streams = own_copy(about.get("generators", []), [], None)
+
+        def load() -> None:
+            loader.load_state_dict({})
+            loader.next_iter_state = None
+            for generator, stream in zip(self._generators(), streams, strict=False):
+                generator.set_state(stream)
+            self._loaded, self._resumed_pass = state, None
+            self._has_ended = bool(state and (state["_iterator_finished"] or about.get("ended")))
+            vars(loader).pop("_get_iterator", None)
+            if state:
+                loader._get_iterator = self._resume_pass
+
+        return load
+
+    def _resume_pass(self) -> Any:
+        loader = self._loader
+        del loader._get_iterator
+        streams = [(generator, generator.get_state()) for generator in self._generators()]
+        with torch.random.fork_rng(devices=[]):
+            loader.next_iter_state = own_copy(self._loaded, [], None)
+            iterator = loader._get_iterator()
+            if self._has_ended:  # to its very end, so that `iter` goes on to a fresh pass
+                next(iterator, None)
+        for generator, stream in streams:
+            generator.set_state(stream)
+        self._resumed_pass = None if self._has_ended else (iterator, iterator._num_yielded)
+        return iterator
+
+    def _has_moved(self) -> bool:
+        iterator = self._loader._iterator
+        return iterator is not None and self._resumed_pass != (iterator, iterator._num_yielded)
+
+    def _length(self) -> int | None:
+        try:
+            is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
+            return None if is_stream else len(self._loader)
+        except TypeError:
+            return None
+
+    def _generators(self) -> list[torch.Generator]:
+        loader = self._loader
+        owners = loader, getattr(loader.batch_sampler, "sampler", loader.sampler)
+        found = (getattr(owner, "generator", None) for owner in owners)
+        return [generator for generator in found if isinstance(generator, torch.Generator)]

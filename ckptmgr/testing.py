@@ -1,0 +1,137 @@
+"""A self-test for a training loop: does it resume as if it had never stopped?"""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import CheckpointError
+from ckptmgr.manager import CheckpointManager
+from ckptmgr.ranks import Team
+from ckptmgr.state.fingerprint import fingerprints, members
+from ckptmgr.state.holder import listing
+from ckptmgr.state.rng import GlobalRngHolder, seed_host
+
+__all__ = ["assert_exact_resume"]
+
+T = TypeVar("T")
+_Prints = Mapping[str, str]
+
+
+def assert_exact_resume(
+    build: Callable[[str], T], step: Callable[[T, int], object], *, steps: int = 4
+) -> None:
+    """Interrupt a short run after each of its steps in turn, and compare it with an unbroken one.
+
+    Everything that `build` returns is compared bit for bit, registered or not, and so is what
+    `step` returns. In a distributed job every rank makes this call.
+
+    Args:
+        build: Given a temporary folder, returns a dict or an object that holds the loop's objects
+            and a `CheckpointManager` for that folder. It does not resume.
+        step: Runs step N on what `build` returned. It does not save.
+        steps: The length of the run. Make it cross an epoch's end, to test that too.
+
+    Raises:
+        AssertionError: Naming the first state that differs.
+    """
+    if type(steps) is not int or steps < 2:
+        raise CheckpointError(f"steps must be 2 or more, to have one on each side; got {steps!r}.")
+    team = Team(None, False, CheckpointConfig(directory="."))
+    problems = []
+    with _streams_kept():
+        with tempfile.TemporaryDirectory() as folder, _launch(build, folder) as (objects, _):
+            unbroken = [_step(objects, step, n) for n in range(steps)]
+        for stop in range(steps - 1):
+            problems.append(_interrupt(build, step, unbroken, stop))
+            # Decided together, since a rank that left alone would hang the others.
+            for rank, problem in team.agree("assert_exact_resume()", lambda: problems[-1]).items():
+                raise AssertionError(f"On rank {rank}: {problem}" if team.size > 1 else problem)
+
+
+def _interrupt(
+    build: Callable[[str], T], step: Callable[[T, int], object], unbroken: list[_Prints], stop: int
+) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        with _launch(build, folder) as (objects, manager):
+            seen = [_step(objects, step, n) for n in range(stop + 1)]
+            manager.save(stop)
+        with _launch(build, folder, stop + 1) as (objects, _):
+            restored = fingerprints(objects)
+            seen += [_step(objects, step, n) for n in range(stop + 1, len(unbroken))]
+    for n, (expected, found) in enumerate(zip(unbroken, seen, strict=True)):
+        if not (changed := _differing(expected, found)):
+            continue
+        if n <= stop:
+            return (
+                f"Two runs differ after step {n}, before either has saved: {_one_each(changed)}. "
+                "Make the loop deterministic, and let build make all of its state afresh."
+            )
+        start = f"Resumed after step {stop}, the run differs from an unbroken one after step {n}"
+        # Scratch values differ after any resume. They matter only if they go on differing, and
+        # one that `build` left unset is more likely an effect than the cause.
+        lost = [key for key in _differing(unbroken[stop], restored) if key in changed]
+        lost.sort(key=lambda key: restored.get(key, "None") == "None")
+        if lost := [key for key in lost if not key.startswith("step()")]:
+            return (
+                f"{start}. The resume did not restore {_one_each(lost)}. Register what holds it, "
+                "in state= or rank_state=."
+            )
+        return (
+            f"{start}, in {_one_each(changed)}, though that was restored. Look for state that "
+            "build does not return, such as a global, an iterator or gradients kept between steps."
+        )
+    return None
+
+
+@contextmanager
+def _launch(
+    build: Callable[[str], T], folder: str, start: int = 0
+) -> Iterator[tuple[T, CheckpointManager]]:
+    rank = torch.distributed.get_rank() if _is_distributed() else 0
+    seed_host(rank)
+    torch.manual_seed(rank)  # the devices too
+    objects = build(folder)
+    managers = [item for _, item in members(objects) if isinstance(item, CheckpointManager)]
+    if len(managers) != 1:
+        raise CheckpointError(
+            "build must return a dict or an object with the loop's objects and one "
+            f"CheckpointManager. What it returned holds {len(managers)} managers."
+        )
+    with managers[0]:
+        if managers[0].resume() != start:
+            raise CheckpointError("build must give its manager the folder that it is passed.")
+        yield objects, managers[0]
+
+
+def _step(objects: T, step: Callable[[T, int], object], n: int) -> _Prints:
+    result = step(objects, n)
+    return fingerprints(objects) | fingerprints({"step()": result})
+
+
+def _differing(expected: _Prints, found: _Prints) -> list[str]:
+    return [key for key in {**expected, **found} if expected.get(key) != found.get(key)]
+
+
+def _one_each(paths: list[str]) -> str:
+    """List the first path into each object."""
+    first: dict[str, str] = {}
+    for path in paths:
+        first.setdefault(path.partition(".")[0], path)
+    return listing(first.values())
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@contextmanager
+def _streams_kept() -> Iterator[None]:
+    restore = (streams := GlobalRngHolder(lambda: None)).prepare(streams.capture(), {})
+    try:
+        yield
+    finally:
+        restore()

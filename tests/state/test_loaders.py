@@ -1,0 +1,189 @@
+import random
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError
+from tests.ranks.launch import launch
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
+
+
+class Augmented:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index + (torch.rand(()).item() + random.random() + np.random.rand()) / 3
+
+
+class Stream(IterableDataset):
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield self.position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def distributed(kind, **options):
+    return StatefulDataLoader(range(12), 2, sampler=kind(range(12), 2, 1), **options)
+
+
+LOADERS = {
+    "shuffled": lambda **options: StatefulDataLoader(range(6), 2, True, **options),
+    "generator": lambda **options: StatefulDataLoader(
+        range(6), 2, True, generator=torch.Generator().manual_seed(1), **options
+    ),
+    "distributed": lambda **options: distributed(DistributedSampler, **options),
+    "stateful-distributed": lambda **options: distributed(StatefulDistributedSampler, **options),
+    "elastic": lambda **options: ElasticLoader(Augmented(), 2, **options),
+}
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
+
+
+def train(root, make, stop, seed):
+    """Three steps to an epoch. Return each batch with a draw from the global stream."""
+    for reseed in (random.seed, np.random.seed, torch.manual_seed):
+        reseed(seed)
+    loader, seen = make(), []
+    manager = CheckpointManager(root, rank_state={"loader": loader})
+    step = manager.resume()
+    if step:
+        manager.save(step - 1)  # before the pass has begun
+    for epoch in range(step // 3, 3):
+        if hasattr(sampler := getattr(loader, "sampler", None), "set_epoch"):
+            sampler.set_epoch(epoch)
+        for batch in loader:
+            seen.append((batch.tolist(), torch.rand(()).item()))
+            manager.save(step)
+            if (step := step + 1) == stop:
+                return seen
+    return seen
+
+
+@pytest.mark.parametrize("options", WORKERS, ids=["alone", "workers", "persistent"])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_loader_goes_on_exactly_from_every_step(tmp_path, kind, options):
+    def make():
+        return LOADERS[kind](**options)
+
+    unbroken = train(tmp_path / "a", make, 7, seed=0)
+    assert unbroken[0][0] + unbroken[1][0] != unbroken[3][0] + unbroken[4][0]
+    legs = [train(tmp_path / "b", make, stop, seed=stop - 1) for stop in (1, 2, 3, 4, 7)]
+    assert [*chain(*legs)] == unbroken
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_an_epoch_loop_gets_whole_epochs(tmp_path, kind):
+    def run(root, stop):
+        torch.manual_seed(0)
+        loader = LOADERS[kind](num_workers=1)
+        manager, seen = CheckpointManager(root, rank_state={"loader": loader}), []
+        for epoch in range(manager.resume(), stop):
+            seen.append([batch.tolist() for batch in loader])
+            manager.save(epoch)
+        return seen
+
+    assert run(tmp_path / "a", 1) + run(tmp_path / "a", 3) == run(tmp_path / "b", 3)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stateful-distributed"])
+def test_a_save_between_iter_and_the_first_batch_keeps_the_place(tmp_path, kind):
+    unbroken = train(tmp_path / "a", LOADERS[kind], 3, seed=0)
+    train(tmp_path / "b", LOADERS[kind], 1, seed=0)
+    manager = CheckpointManager(tmp_path / "b", rank_state={"loader": (loader := LOADERS[kind]())})
+    manager.resume()
+    iter(loader)
+    manager.save(0)
+    assert train(tmp_path / "b", LOADERS[kind], 3, seed=5) == unbroken[1:]
+
+
+def test_saving_a_loader_that_has_not_begun_draws_nothing_and_keeps_its_order(tmp_path):
+    loader = LOADERS["shuffled"]()
+    before = torch.get_rng_state()
+    CheckpointManager(tmp_path, rank_state={"loader": loader}).save(0)
+    assert torch.equal(torch.get_rng_state(), before)
+    CheckpointManager(tmp_path, rank_state={"loader": (again := LOADERS["shuffled"]())}).resume()
+    assert torch.equal(torch.cat([*again]), torch.cat([*loader]))
+
+
+def test_a_stream_goes_on_in_each_worker(tmp_path):
+    def make():
+        return StatefulDataLoader(Stream(), 2, num_workers=2)
+
+    legs = train(tmp_path / "a", make, 3, seed=0) + train(tmp_path / "a", make, 6, seed=1)
+    assert legs == train(tmp_path / "b", make, 6, seed=0)
+
+
+def test_another_number_of_workers_is_refused_at_resume(tmp_path):
+    train(tmp_path, LOADERS["shuffled"], 1, seed=0)
+    with pytest.raises(MismatchError, match="it had 0 workers, and has 1"):
+        train(tmp_path, lambda: LOADERS["shuffled"](num_workers=1), 2, seed=0)
+
+
+def take(rank, root, steps, batch_size):
+    loader = ElasticLoader(range(41), batch_size, seed=3)
+    manager, seen = CheckpointManager(root, state={"loader": loader}), []
+    start = manager.resume()
+    for step, batch in zip(range(start, start + steps), loader, strict=False):
+        seen.append(batch.tolist())
+        manager.save(step)
+    return seen, loader.epoch
+
+
+@pytest.mark.parametrize(("size", "padding"), [(3, 1), (1, 0)])
+def test_an_epoch_repeats_and_drops_nothing_when_the_ranks_change(tmp_path, size, padding):
+    first = launch(take, tmp_path, 3, 2)
+    second = launch(take, tmp_path, 99, 4, size=size)
+    assert [epoch for _, epoch in first + second] == [0, 0] + [1] * size
+    assert len({tuple(map(len, batches)) for batches, _ in second}) == 1
+    seen = [index for batches, _ in first + second for batch in batches for index in batch]
+    assert sorted(seen) == sorted([*range(41), *seen[:padding]])
+
+
+def test_the_position_counts_what_was_handed_out_and_workers_do_not_matter():
+    loader = ElasticLoader(Augmented(), 1, num_workers=2, prefetch_factor=3)
+    batches = iter(loader)
+    next(batches)
+    other = ElasticLoader(Augmented(), 1, seed=8, num_workers=1)
+    other.load_state_dict(loader.state_dict())
+    assert other.state_dict()["position"] == 1
+    assert torch.equal(torch.cat([*other]), torch.cat([*batches]))
+
+
+def test_drop_last_drops_only_a_short_step():
+    loader = ElasticLoader(range(7), 3, shuffle=False, drop_last=True)
+    assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1, 2], [3, 4, 5]])
+    loader.load_state_dict(loader.state_dict() | {"position": 5})
+    assert (next(iter(loader)).tolist(), loader.epoch) == ([0, 1, 2], 2)
+
+
+def test_misuse_is_named(tmp_path):
+    for arguments, options, message in [
+        ([Stream()], {}, "StatefulDataLoader"),
+        ([range(3), 0], {}, "positive int"),
+        ([range(3)], {"sampler": [0]}, "Leave out sampler"),
+        ([range(3), 4], {"drop_last": True}, "makes no step of 4"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            list(ElasticLoader(*arguments, **options))
+    manager = CheckpointManager(tmp_path, state={"data": (loader := ElasticLoader(range(3)))})
+    next(batches := iter(loader))
+    manager.save(0)
+    with pytest.raises(MismatchError, match="had 3 samples"):
+        CheckpointManager(tmp_path, state={"data": ElasticLoader(range(4))}).resume()
+    manager.resume()
+    with pytest.raises(CheckpointError, match="Start iterating after resume"):
+        next(batches)

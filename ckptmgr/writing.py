@@ -175,7 +175,7 @@ class Write:
         with history.create(file, writer.size) as upload:
             writer.write(upload)
             damaged = history.commit(upload, file, writer.size, metadata)
-        total_s = perf_counter() - self.started
+        total_s, blocked_s = perf_counter() - self.started, self._blocked_s
         if run.fed_mirror:
             run.fed_mirror.offer()
             run.fed_mirror.repair(damaged)
@@ -187,7 +187,7 @@ class Write:
                 number=metadata.number or 0,
                 path=self.target.location,
                 size=writer.size + sum(metadata.shards.values()),
-                blocked_s=self._blocked_s or perf_counter() - self.started,
+                blocked_s=perf_counter() - self.started if blocked_s is None else blocked_s,
                 total_s=total_s,
             )
             report(stats, run.on_stats)

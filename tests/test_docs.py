@@ -30,5 +30,6 @@ def test_the_code_in_the_manual_runs(tmp_path, code):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

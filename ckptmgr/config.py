@@ -1,18 +1,15 @@
 """A manager's directory and policy, as an object or a file."""
 
-import codecs
-import json
 import os
 import signal
-import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, field_validator, model_validator
 
+from ckptmgr.config_files import override, parse_file
 from ckptmgr.errors import CheckpointError
 from ckptmgr.policy import Every, Keep
 from ckptmgr.settings import AnyCase, NotBool, Settings
@@ -51,7 +48,9 @@ class CheckpointConfig(Settings):
     @field_validator("stop_signals", mode="before")
     @classmethod
     def _signals_to_names(cls, values: object) -> object:
-        if isinstance(values, str) or not isinstance(values, Iterable):
+        if isinstance(values, str):
+            values = values.replace(",", " ").split()
+        if not isinstance(values, Iterable):
             return (_signal_name(values),)
         return tuple(sorted(map(_signal_name, values)))
 
@@ -77,18 +76,13 @@ def _signal_name(value: object) -> str:
     raise ValueError(f"{value!r} is not a signal that can be caught, as 'SIGTERM' is")
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".yaml": yaml.safe_load,
-    ".yml": yaml.safe_load,
-    ".json": json.loads,
-}
-
-
 def read_config(
     source: CheckpointConfig | Mapping[str, Any] | str | os.PathLike[str],
 ) -> CheckpointConfig:
-    """Return the config that an object, a mapping, or a TOML, YAML or JSON file holds."""
+    """Return the config that an object, a mapping, or a TOML, YAML or JSON file holds.
+
+    Environment variables override a file.
+    """
     if isinstance(source, CheckpointConfig):
         return source
     if isinstance(source, Mapping):
@@ -98,27 +92,10 @@ def read_config(
             f"Expected a CheckpointConfig, a mapping or a file's path, got {type(source).__name__}."
         )
     path = Path(source).expanduser()
+    overrides = ""
     try:
-        return read_config(_parse(path))
+        values, variables = override(parse_file(path), os.environ, CheckpointConfig.model_fields)
+        overrides = f" with {', '.join(variables)}" if variables else ""
+        return read_config(values)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot use the config file {path}. {error}") from None
-
-
-def _parse(path: Path) -> Mapping[str, Any]:
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
-        raise CheckpointError(f"Its name must end in one of {', '.join(_PARSERS)}.")
-    try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = parse(raw.decode("utf-16" if wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"Byte {error.start} is not UTF-8: save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may be a secret
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise CheckpointError(f"Line {line}: {error.problem}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise CheckpointError(f"{error}.") from None
-    if not isinstance(values, Mapping):
-        raise CheckpointError("It must hold keys and values, `directory` at the least.")
-    return values
+        raise CheckpointError(f"Cannot use the config file {path}{overrides}. {error}") from None

@@ -144,7 +144,8 @@ class CheckpointManager:
     ) -> Self:
         """Build a manager from a `CheckpointConfig`, a mapping, or a TOML, YAML or JSON file.
 
-        `keywords` are the constructor's: the objects to carry, and any setting to override.
+        `keywords` are the constructor's: the objects to carry, and any setting to override. Between
+        them and a file stand environment variables, such as `CKPTMGR_KEEP__LAST`.
         """
         return cls(**(dict(read_config(config)) | keywords))
 

@@ -7,7 +7,7 @@ from tests.helpers import REPO, Training, numbers
 TEXTS = {
     "toml": 'directory = "run"\n[keep]\nlast = 2\nmode = "MAX"\n',
     "yaml": "directory: run\nevery:\nkeep:\n  last: 2\n  mode: Max\n",
-    "json": '{"directory": "run",\n"keep": {"last": 2, "mode": "max"}}',
+    "json": '{"directory": "run", // "here"\n"keep": {/* a,} */ "last": 2, "mode": "max",}}',
 }
 
 
@@ -28,6 +28,8 @@ def test_each_format_as_editors_save_it(tmp_path, suffix, encoding):
         ("a.yaml", "directory: r\nkeep: 3", "keep=3"),
         ("a.yaml", "directory: r\nstorage_options: hunter2", "storage_options: .*dictionary"),
         ("a.yaml", "directory: r\nsecret: hunter2: x", "Line 2"),
+        ("a.yaml", "directory: r\nkeep: {last: 1}\nkeep: {best: 1}", "'keep' is there twice"),
+        ("a.json", '{"directory": "r", "directory": "s"}', "'directory' is there twice"),
         ("a.json", "[]", "keys and values"),
         ("a.ini", "", "must end in one of .toml"),
         ("a.json", None, "No such file"),
@@ -39,6 +41,36 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, text, message):
     with pytest.raises(CheckpointError, match=f"{tmp_path / name}.*{message}") as caught:
         CheckpointManager.from_config(tmp_path / name)
     assert "hunter2" not in str(caught.value)
+
+
+def test_what_looks_like_a_comment_inside_a_string_is_kept(tmp_path):
+    (path := tmp_path / "a.json").write_text(r'{"directory": "s3://b/*\"x,]*/"}')
+    assert read_config(path).directory == 's3://b/*"x,]*/'
+
+
+def test_variables_override_a_file_and_keywords_override_them(tmp_path, monkeypatch, caplog):
+    text = 'directory = "run"\nmirror = "far"\n[keep]\nlast = 2\nevery = 5\n'
+    (path := tmp_path / "a.toml").write_text(text)
+    variables = {"KEEP__LAST": "7", "EVERY_MINUTES": "1.5", "ASYNC_SAVE": "TRUE", "MIRROR": ""}
+    variables |= {"STOP_SIGNALS": "term,usr1", "STORAGE_OPTIONS__KEY": "007", "SHRADED": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"CKPTMGR_{name}", value)
+    assert read_config(path) == CheckpointConfig(
+        directory="run",
+        keep=Keep(last=7, every=5),
+        every=Every(minutes=1.5),
+        async_save=True,
+        stop_signals=["SIGTERM", "SIGUSR1"],
+        storage_options={"key": "007"},
+    )
+    assert caplog.messages == ["Ignoring CKPTMGR_SHRADED. Did you mean CKPTMGR_SHARDED?"]
+    assert read_config({"directory": "run"}).keep == Keep()
+    with CheckpointManager.from_config(path, directory=tmp_path, keep=Keep(last=1)) as manager:
+        manager.save(0), manager.save(1)
+    assert numbers(manager) == [1]
+    monkeypatch.setenv("CKPTMGR_KEEP__LAST", "many")
+    with pytest.raises(CheckpointError, match="with .*CKPTMGR_KEEP__LAST.*last='many'"):
+        read_config(path)
 
 
 def test_a_config_does_not_show_its_credentials():

@@ -1,0 +1,106 @@
+"""Reads settings as people write them: in a file, and over it in environment variables."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ckptmgr.errors import CheckpointError, log
+
+_PREFIX = "CKPTMGR_"
+_JSON_STRING = r'("(?:\\.|[^"\\])*")'
+_COMMENT = re.compile(rf"{_JSON_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{_JSON_STRING}|,(?=\s*[}}\]])")
+
+
+def _load_json(text: str) -> Any:
+    """Allow the comments and last commas that editors do. Blanked, so that positions stay."""
+    for extra in (_COMMENT, _LAST_COMMA):
+        text = extra.sub(lambda match: match[1] or re.sub(r"\S", " ", match[0]), text)
+    return json.loads(text, object_pairs_hook=_once_each)
+
+
+def _once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    keys = [key for key, _ in pairs]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"The key {twice[0]!r} is there twice. Keep one")
+    return dict(pairs)
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _once_each([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".yaml": lambda text: yaml.load(text, _YamlLoader),
+    ".yml": lambda text: yaml.load(text, _YamlLoader),
+    ".json": _load_json,
+}
+
+
+def parse_file(path: Path) -> Mapping[str, Any]:
+    """Return the keys and values in a TOML, YAML or JSON file."""
+    parse = PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise CheckpointError(f"Its name must end in one of {', '.join(PARSERS)}.")
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        values = parse(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"Byte {error.start} is not UTF-8: save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may be a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise CheckpointError(f"Line {line}: {error.problem}.") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise CheckpointError(f"{error}.") from None
+    if not isinstance(values, Mapping):
+        raise CheckpointError("It must hold keys and values, `directory` at the least.")
+    return values
+
+
+def override(
+    values: Mapping[str, Any], environment: Mapping[str, str], keys: Collection[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return `values` under `CKPTMGR_KEY` and `CKPTMGR_KEY__SUBKEY`, and the variables used."""
+    result, used = dict(values), []
+    for variable in sorted(name for name in environment if name.startswith(_PREFIX)):
+        name = variable.removeprefix(_PREFIX).lower()
+        key = next((key for key in keys if name == key or name.startswith(f"{key}_")), None)
+        if key is None:
+            for near in get_close_matches(name.partition("__")[0], keys, n=1, cutoff=0.75):
+                log.warning("Ignoring %s. Did you mean %s%s?", variable, _PREFIX, near.upper())
+            continue
+        path = [key, *filter(None, name.removeprefix(key).lstrip("_").split("__"))]
+        result = _with(result, path, _value_of(variable, environment[variable]))
+        used.append(variable)
+    return result, used
+
+
+def _value_of(variable: str, text: str) -> Any:
+    if not text.lstrip().startswith(("[", "{")):
+        return text or None
+    try:
+        return _load_json(text)
+    except ValueError as error:
+        raise CheckpointError(f"{variable} is not valid JSON: {error}.") from None
+
+
+def _with(values: Any, path: list[str], value: Any) -> dict[str, Any]:
+    table = dict(values) if isinstance(values, Mapping) else {}
+    if len(path) > 1:
+        table[path[0]] = _with(table.get(path[0]), path[1:], value)
+    elif value is None:
+        table.pop(path[0], None)
+    else:
+        table[path[0]] = value
+    return table

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from ckptmgr.policy import Every, Keep
     from ckptmgr.state.elastic import ElasticLoader
     from ckptmgr.stats import CheckpointStats
+    from ckptmgr.warm_start import InitFrom
+    from ckptmgr.weights import (
+        WeightsReport,
+        average,
+        load_safetensors,
+        load_weights,
+        save_safetensors,
+    )
 
 __all__ = [
     "CheckpointConfig",
@@ -34,14 +42,20 @@ __all__ = [
     "DivergedError",
     "ElasticLoader",
     "Every",
+    "InitFrom",
     "Keep",
     "MismatchError",
     "NotFoundError",
     "RankError",
     "StorageError",
+    "WeightsReport",
+    "average",
     "list_checkpoints",
     "load",
+    "load_safetensors",
+    "load_weights",
     "save",
+    "save_safetensors",
 ]
 
 # Resolved on first use, so that listing a run does not pay for importing torch.
@@ -52,10 +66,16 @@ _HOMES = {
     "CheckpointStats": "stats",
     "ElasticLoader": "state.elastic",
     "Every": "policy",
+    "InitFrom": "warm_start",
     "Keep": "policy",
+    "WeightsReport": "weights",
+    "average": "weights",
     "list_checkpoints": "catalog",
     "load": "files",
+    "load_safetensors": "weights",
+    "load_weights": "weights",
     "save": "files",
+    "save_safetensors": "weights",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would hide typos from type checkers

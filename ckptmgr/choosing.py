@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ckptmgr.catalog import CheckpointInfo, names
-from ckptmgr.catalog.listing import Listed, describe
+from ckptmgr.catalog.listing import Listed
 from ckptmgr.errors import CheckpointError, NotFoundError, log
+from ckptmgr.foreign import open_source
 from ckptmgr.run import Run
 from ckptmgr.secrets import mask_urls
 from ckptmgr.state.holder import listing
-from ckptmgr.storage import Folder, Location, open_parent, same_folder
+from ckptmgr.storage import Folder, Location, open_folder, open_parent, same_folder
 
 Source = int | CheckpointInfo | Location | None
+
+_OTHER_TOOLS = (".ckpt", ".pth.tar", "ckpt.pt")
 
 
 class Place(NamedTuple):
@@ -32,7 +35,7 @@ class Copy(NamedTuple):
     place: Place
     name: str
     outside: str | None = None
-    """Its location, if it is not one of the run's own."""
+    """Its location, if it is not one of the run's own. That may be a folder's."""
 
 
 class Choice(NamedTuple):
@@ -57,6 +60,8 @@ def choose(run: Run, listings: Listings, source: Source) -> Choice:
         source = int(source)
     if source is None or source == "":
         named = names.named({name for files in listings.values() for name in files})
+        if not copies:  # another tool's run must not be started over in silence either
+            named += sorted(n for n in run.history.folder.sizes() if n.endswith(_OTHER_TOOLS))
         if named and not copies:
             log.warning(
                 "%s holds %s but no numbered checkpoint, so this is a new run. To go on from one, "
@@ -65,7 +70,7 @@ def choose(run: Run, listings: Listings, source: Source) -> Choice:
             )
         return Choice(copies, explicit=False)
     if isinstance(source, str | os.PathLike):
-        return _choose_location(run, listings, *open_parent(source, run.options_for(source)))
+        return _choose_location(run, listings, source)
     if isinstance(source, bool) or not hasattr(source, "__index__"):
         raise CheckpointError(
             f"Cannot resume from {source!r}. Pass a number, a CheckpointInfo, a path or a URL, or "
@@ -77,15 +82,22 @@ def choose(run: Run, listings: Listings, source: Source) -> Choice:
     raise NotFoundError(f"{url} has no checkpoint {source}. It has {present}.")
 
 
-def _choose_location(run: Run, listings: Listings, folder: Folder, name: str) -> Choice:
-    inside = any(same_folder(folder, history.folder) for history in run.histories)
+def _choose_location(run: Run, listings: Listings, source: Location) -> Choice:
+    def is_own(folder: Folder) -> bool:
+        return any(same_folder(folder, history.folder) for history in run.histories)
+
+    options, numbered = run.options_for(source), numbered_copies(listings)
+    whole = open_folder(source, options)  # which spells a file's location in full too
+    location, name = whole.url, whole.url.rpartition("/")[2]
+    if numbered and is_own(whole):
+        return Choice(numbered, explicit=False)
     copies = [Copy(place, name) for place in sorted(listings) if name in listings[place]]
-    if inside and copies:
+    if copies and is_own(open_parent(location, options)[0]):
         return Choice(_newest_first(copies, listings), explicit=True)
-    if _descends_from(listings, folder, name):
-        log.info("The run already descends from %s, so it continues.", folder.locate(name))
-        return Choice(numbered_copies(listings), explicit=False)
-    return Choice([Copy(Place(False, 0), name, folder.locate(name))], explicit=True)
+    if _descends_from(listings, location, options):
+        log.info("The run already descends from %s, so it continues.", location)
+        return Choice(numbered, explicit=False)
+    return Choice([Copy(Place(False, 0), name, location)], explicit=True)
 
 
 def _newest_first(copies: list[Copy], listings: Listings) -> list[Copy]:
@@ -98,7 +110,7 @@ def _newest_first(copies: list[Copy], listings: Listings) -> list[Copy]:
     return sorted(copies, key=key)
 
 
-def _descends_from(listings: Listings, folder: Folder, name: str) -> bool:
+def _descends_from(listings: Listings, location: str, options: Mapping[str, Any]) -> bool:
     files = [listings[copy.place][copy.name] for copy in numbered_copies(listings)]
     newest = next((file for file in files if not file.problem), None)
     if newest is None:
@@ -106,6 +118,7 @@ def _descends_from(listings: Listings, folder: Folder, name: str) -> bool:
     if not (newest.metadata and (origin := newest.metadata.origin)):
         return False
     # The location first: the source may have been deleted or overwritten since.
-    if origin.location == mask_urls(folder.locate(name)):
+    if origin.location == mask_urls(location):
         return True
-    return origin.write_id == describe(folder, name).write_id
+    with open_source(location, options, newest=True) as source:
+        return origin.write_id == source.write_id

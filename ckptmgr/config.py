@@ -13,6 +13,7 @@ from ckptmgr.config_files import override, parse_file
 from ckptmgr.errors import CheckpointError
 from ckptmgr.policy import Every, Keep
 from ckptmgr.settings import AnyCase, NotBool, Settings
+from ckptmgr.warm_start import InitFrom
 
 DEFAULT_TIMEOUT_S = 1800.0
 
@@ -29,6 +30,7 @@ class CheckpointConfig(Settings):
     write_on: Annotated[Literal["main", "node"], AnyCase] = "main"
     sharded: bool = False
     skip_frozen: bool = False
+    init_from: InitFrom | None = None
     check_finite: bool = True
     stop_signals: tuple[str, ...] = ()
     timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=1e9)
@@ -44,6 +46,13 @@ class CheckpointConfig(Settings):
     @classmethod
     def _path_to_text(cls, value: object) -> object:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _location_to_settings(cls, value: Any) -> object:
+        if isinstance(value, InitFrom) or value == "":  # as a command line says "none"
+            return value or None
+        return InitFrom(**(value if isinstance(value, Mapping) else {"source": value}))
 
     @field_validator("stop_signals", mode="before")
     @classmethod

@@ -9,12 +9,12 @@ import torch
 from ckptmgr.archive.reader import Contents
 from ckptmgr.catalog.listing import Listed
 from ckptmgr.errors import CheckpointError
+from ckptmgr.foreign.sharing import share
 from ckptmgr.run import Run
 from ckptmgr.sharded.layout import Shards
 from ckptmgr.sharded.outline import Request, spread_large, take_apart
 from ckptmgr.sharded.scatter import Scatter
 from ckptmgr.state.holder import Wanted
-from ckptmgr.state.pickling import to_bytes
 from ckptmgr.state.unpickling import unpickle
 from ckptmgr.storage import open_parent
 
@@ -38,7 +38,7 @@ def distribute(
             def cut(requests: Sequence[Request]) -> list[torch.Tensor]:
                 return [spreads[index].parts[0].cut(box) for index, box in requests]
 
-            held.update(contents=_contents_of(outline), read=cut)
+            held.update(outline=outline, read=cut)
 
     def open_shards() -> None:
         assert file.metadata is not None
@@ -56,12 +56,5 @@ def distribute(
         team.agree(call, open_shards)
     else:
         team.agree(call, take_outline)
-        records = team.broadcast(call, held.get("contents"), reader, device).records()
-        team.agree(call, lambda: held.update(outline=unpickle(records, file.path)))
+        held["outline"] = share(run, call, held.get("outline"), reader, trust=False)
     return Scatter(team, call, reader, device).fill(held["outline"], wanted, held.get("read"))
-
-
-def _contents_of(data: Any) -> Contents:
-    records = to_bytes(data)
-    places = {name: (index, 0, len(each)) for index, (name, each) in enumerate(records.items())}
-    return Contents([memoryview(each) for each in records.values()], places)

@@ -5,17 +5,17 @@ from typing import Any
 
 from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.metadata import Metadata
-from ckptmgr.archive.reader import PICKLE, ArchiveReader, read_archive
 from ckptmgr.archive.writer import ArchiveWriter
-from ckptmgr.errors import MismatchError
-from ckptmgr.saving import library_versions
+from ckptmgr.errors import MismatchError, log
+from ckptmgr.foreign import open_source
+from ckptmgr.foreign.source import not_imported
+from ckptmgr.foreign.torch_format import TYPES
 from ckptmgr.state.holder import listing
+from ckptmgr.state.outline import read
 from ckptmgr.state.pickling import pickle_data
 from ckptmgr.state.plain import revive, to_plain
-from ckptmgr.state.unpickling import records_needed, unpickle
 from ckptmgr.storage import Location, open_parent
-
-_TYPES = "types.pkl"
+from ckptmgr.versions import library_versions
 
 
 def save(obj: Any, location: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -31,7 +31,7 @@ def save(obj: Any, location: Location, *, storage_options: Mapping[str, Any] | N
     data, notes = to_plain(obj, "obj")
     records, allocator = pickle_data(data)
     if notes:
-        records.append(pickle_data(notes).records[0]._replace(name=_TYPES))
+        records.append(pickle_data(notes).records[0]._replace(name=TYPES))
     metadata = Metadata(versions=library_versions())
     writer = ArchiveWriter(records, metadata, folder, BufferPool(), allocator)
     with folder.create(name, writer.size) as upload:
@@ -43,33 +43,29 @@ def load(
     location: Location,
     *,
     keys: Iterable[Any] | None = None,
+    trust: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Return the data in a file from `save`, a manager or `torch.save`, with tensors on the CPU.
+    """Return the data in a checkpoint, with tensors on the CPU.
 
-    All that is read is checked against its CRC-32, and no code in the file is run.
+    That may be a file from `save`, a manager or `torch.save`, safetensors, or a folder from DCP,
+    Trainer or accelerate. All that is read is checked against its CRC-32, where it has one. No code
+    in the file is run: an object of an unknown class comes back as a placeholder, with a warning.
 
     Args:
         location: A path or URL.
         keys: Return only these entries of the file's dict, and read only their tensors.
+        trust: Unpickle in full, which runs whatever code the file names.
         storage_options: For the remote filesystem.
     """
-    wanted = keys if keys is None else [keys] if isinstance(keys, str) else list(keys)
-
-    def read(archive: ArchiveReader) -> tuple[dict[str, memoryview], str]:
-        if wanted is None:
-            return archive.read().records(), archive.location
-        records = archive.read({PICKLE, _TYPES}).records()
-        outline = _select(
-            unpickle(records, archive.location, partial=True), wanted, archive.location
-        )
-        return records | archive.read(records_needed(outline)).records(), archive.location
-
-    records, path = read_archive(*open_parent(location, storage_options), read)
-    data = unpickle(records, path, partial=wanted is not None)
-    if wanted is not None:
-        data = _select(data, wanted, path)
-    return revive(data, unpickle(records, path, root=_TYPES)) if _TYPES in records else data
+    with open_source(location, storage_options, trust=trust) as source:
+        wanted = source.outline
+        if keys is not None:
+            wanted = _select(wanted, [keys] if isinstance(keys, str) else [*keys], source.location)
+        data = read(wanted)
+    if source.unknown:
+        log.warning("%s", not_imported(source.location, source.unknown))
+    return revive(data, list(source.notes))
 
 
 def _select(data: Any, keys: list[Any], location: str) -> dict[Any, Any]:

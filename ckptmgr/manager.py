@@ -28,6 +28,7 @@ from ckptmgr.state.restore import check_names
 from ckptmgr.stats import OnStats
 from ckptmgr.stopping import Stopping
 from ckptmgr.storage import Location
+from ckptmgr.warm_start import InitFrom
 
 
 class CheckpointManager:
@@ -60,6 +61,8 @@ class CheckpointManager:
             them. All ranks must see the folder.
         skip_frozen: Leave out frozen parameters that have not changed since `resume`. The script
             must then load the same base weights before it resumes, or `resume` raises.
+        init_from: Weights that `resume` puts into the model and EMA if the run has no checkpoint: a
+            location, or an `InitFrom` or mapping with `source` and `load_weights`' options.
         check_finite: Refuse a save with NaN or infinity in parameters, or NaN in optimizer state.
         stop_signals: Signals such as `["SIGTERM"]` that make the next `maybe_save` or `save` save
             durably and set `should_stop`.
@@ -92,6 +95,7 @@ class CheckpointManager:
         write_on: Literal["main", "node"] = "main",
         sharded: bool = False,
         skip_frozen: bool = False,
+        init_from: Location | CheckpointInfo | InitFrom | Mapping[str, Any] | None = None,
         check_finite: bool = True,
         stop_signals: Iterable[str | int] | None = None,
         on_stats: OnStats | None = None,
@@ -109,6 +113,7 @@ class CheckpointManager:
                 "write_on": write_on,
                 "sharded": sharded,
                 "skip_frozen": skip_frozen,
+                "init_from": init_from,
                 "check_finite": check_finite,
                 "mirror": mirror,
                 "stop_signals": stop_signals,
@@ -123,6 +128,8 @@ class CheckpointManager:
             "loss_balancer": loss_balancer,
             "model_ema": model_ema,
         }
+        if config.init_from and model is None:
+            raise CheckpointError("init_from needs a model to put the weights into: pass model=.")
         registry = Registry(keywords, state, rank_state, args)
         team = Team(process_group, solo, config)
         self._run = Run(config, registry, team, on_stats)
@@ -191,16 +198,23 @@ class CheckpointManager:
         return due
 
     def resume(
-        self, source: Source = None, *, skip: Iterable[str] = (), allow_missing: Iterable[str] = ()
+        self,
+        source: Source = None,
+        *,
+        skip: Iterable[str] = (),
+        allow_missing: Iterable[str] = (),
+        trust: bool = False,
     ) -> int:
         """Restore all state, and return the next N: 0 for a new run.
 
         Args:
-            source: A number, `CheckpointInfo`, path or URL. By default, or given `""`, the newest
-                good checkpoint. If the run already descends from an outside source, it continues
-                from its own newest checkpoint, so a requeued job can run the same command.
+            source: A number, `CheckpointInfo`, path or URL, which may be another tool's checkpoint.
+                By default, or given `""`, the newest good checkpoint. If the run already descends
+                from an outside source, it continues from its own newest checkpoint, so a requeued
+                job can run the same command.
             skip: Names of objects to leave as they are; `"rng"` is the global random streams.
             allow_missing: Names of objects that the file need not have.
+            trust: Unpickle another tool's file in full, which runs whatever code it names.
 
         Raises:
             NotFoundError: If `source` does not exist.
@@ -210,7 +224,7 @@ class CheckpointManager:
         registry = self._run.registry
         skipped = check_names(registry, "skip", skip)
         optional = check_names(registry, "allow_missing", allow_missing)
-        resume = Resume(self._run, self._begin("resume()"))
+        resume = Resume(self._run, self._begin("resume()"), trust)
         self._restore(resume, source, skipped, optional)
         resume.warn_if_forked()
         resume.start_mirror()

@@ -15,6 +15,7 @@ from ckptmgr.catalog.markers import Marker, markers_in
 from ckptmgr.choosing import MIRROR, Choice, Copy, Place, Source, choose, numbered_copies
 from ckptmgr.distributing import distribute
 from ckptmgr.errors import DamagedError, MismatchError, StorageError
+from ckptmgr.foreign.intake import Intake, Taken, is_ours
 from ckptmgr.run import Progress, Run
 from ckptmgr.secrets import mask_urls
 from ckptmgr.state.capture import frozen_digests
@@ -24,6 +25,7 @@ from ckptmgr.state.restore import Restore
 from ckptmgr.stats import CheckpointStats, report
 from ckptmgr.storage import Folder, open_parent
 from ckptmgr.versions import library_versions
+from ckptmgr.weights.loading import initialize
 
 
 class _View(NamedTuple):
@@ -41,8 +43,8 @@ class _View(NamedTuple):
 class Resume:
     """One call of `resume` or `rollback`, made on every rank together."""
 
-    def __init__(self, run: Run, call: str) -> None:
-        self._run, self._team, self._call = run, run.team, call
+    def __init__(self, run: Run, call: str, trust: bool = False) -> None:
+        self._run, self._team, self._call, self._trust = run, run.team, call, trust
         self._started = perf_counter()
         self._here = Place(is_mirror=False, rank=run.team.rank)
         views = {
@@ -76,14 +78,15 @@ class Resume:
             team.warn(f"Passing over {listing(void)}: set aside since, by a rollback or restart.")
         run.void_ids = {file.write_id for files in self._void.values() for file in files.values()}
         if not choice.copies:
+            if run.config.init_from:
+                initialize(run, self._call, run.config.init_from, skip)
             self._hand_over({}, None, None)
             run.advance(Progress())
             return None
-        problems = []
+        problems, intake = [], Intake(run, self._call, skip, allow_missing, self._trust)
         for copy in choice.copies:
-            restore = Restore(run.registry, skip, allow_missing)
             try:
-                file, data = self._fetch(copy, restore)
+                file, data, never_saved = self._take(copy, intake, skip)
             except DamagedError as error:
                 problems.append(str(error))
                 self._damaged.append(copy)
@@ -93,7 +96,7 @@ class Resume:
             if self._outage:
                 team.warn(f"Resuming {file.path}, though the mirror may be ahead. {self._outage}")
             number = _number_in(data, file, inside=copy.outside is None)
-            self._apply(restore, data, file)
+            self._apply(Restore(run.registry, skip, {*allow_missing, *never_saved}), data, file)
             self._adopt(copy, file, number)
             self._report(file, number)
             return file.info(number)
@@ -165,7 +168,17 @@ class Resume:
             return open_parent(copy.outside, self._run.options_for(copy.outside))[0]
         return self._run.histories[0 if copy.place.is_mirror else -1].folder
 
-    def _fetch(self, copy: Copy, restore: Restore) -> tuple[Listed, Any]:
+    def _take(self, copy: Copy, intake: Intake, skip: Collection[str]) -> Taken:
+        listed = None if copy.outside else self._listings[copy.place][copy.name]
+        if listed is None or not is_ours(listed):
+            taken = intake.fetch(listed.path if listed else str(copy.outside), copy.place.rank)
+            if taken.data is not None:
+                return taken
+            if copy.outside:  # one of ours after all, which a folder may have stood for
+                copy = copy._replace(name=taken.file.name, outside=taken.file.path)
+        return Taken(*self._fetch(copy, skip))
+
+    def _fetch(self, copy: Copy, skip: Collection[str]) -> tuple[Listed, Any]:
         team, call, reader = self._team, self._call, copy.place.rank
         held: dict[str, Any] = {}
 
@@ -179,7 +192,7 @@ class Resume:
             return file
 
         file = team.agree(call, read)[reader]
-        wanted = partial(restore.wanted, location=file.path)
+        wanted = partial(Restore(self._run.registry, skip, ()).wanted, location=file.path)
         return file, distribute(self._run, call, reader, file, held.pop("contents", None), wanted)
 
     def _apply(self, restore: Restore, data: Any, file: Listed) -> None:
@@ -199,7 +212,7 @@ class Resume:
         run = self._run
         if copy.outside:
             self._hand_over({}, None, None)
-            source = Origin(location=mask_urls(file.path), write_id=file.write_id)
+            source = Origin(location=mask_urls(copy.outside), write_id=file.write_id)
             run.advance(Progress(origin=source))
             return
         self._listings[copy.place][copy.name] = self._resumed = file
@@ -258,7 +271,7 @@ def _number_in(data: Any, file: Listed, inside: bool) -> int:
     if type(number) is not int:
         raise MismatchError(
             f"{file.path} is not a training checkpoint: it has no whole number under 'epoch'. For "
-            "weights alone, use model.load_state_dict(ckptmgr.load(path))."
+            "weights alone, use init_from= or load_weights."
         )
     if inside and in_name not in (None, number):
         raise MismatchError(

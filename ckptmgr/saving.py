@@ -17,7 +17,7 @@ from ckptmgr.state.capture import Capture, frozen_digests
 from ckptmgr.state.pickling import to_bytes
 from ckptmgr.stopping import Stopping
 from ckptmgr.threads import Background
-from ckptmgr.versions import library_versions as library_versions
+from ckptmgr.versions import library_versions
 from ckptmgr.writing import Target, Write
 
 

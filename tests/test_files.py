@@ -30,8 +30,6 @@ def test_bad_requests(tmp_path):
         ckptmgr.load(tmp_path / "a", keys=["b"])
     with pytest.raises(NotFoundError, match="does not exist"):
         ckptmgr.load(tmp_path / "b")
-    with pytest.raises(CheckpointError, match="is a folder"):
-        ckptmgr.load(tmp_path)
     with pytest.raises(CheckpointError, match="Expected a path or URL"):
         ckptmgr.save(tmp_path / "a", {"arguments": "swapped"})
     assert ckptmgr.load(tmp_path / "a") == {"a": 1}

@@ -355,11 +355,9 @@ class Test10FilesAreData:
 
         write_run(tmp_path, [0])
         torch.save({"epoch": 1, "box": Payload()}, path := tmp_path / "checkpoint-1.pth")
-        for load in (counting(tmp_path)[0].resume, lambda: ckptmgr.load(path, keys=["epoch"])):
-            with pytest.raises(
-                CheckpointError, match="needs posix.mkdir, and ckptmgr runs no code"
-            ):
-                load()
+        with pytest.raises(MismatchError, match="needs posix.mkdir, and ckptmgr runs no code"):
+            counting(tmp_path)[0].resume()
+        assert repr(ckptmgr.load(path)["box"]) == "<posix.mkdir, not loaded>"
         assert not (tmp_path / "ran").exists()
 
     def test_a_file_cannot_change_a_class_that_it_may_name(self, tmp_path):

@@ -7,6 +7,17 @@ MAX_DIRECTORY_BYTES = 256 << 20
 MAX_METADATA_BYTES = 16 << 20
 MAX_PICKLE_BYTES = 1 << 30
 MAX_NESTING = 200
+MAX_HEADER_BYTES = 100_000_000
+
+
+def most_values(pickle_bytes: int) -> int:
+    """Return how many values a pickle may stand for, repeats included."""
+    return 10_000_000 + 32 * pickle_bytes
+
+
+def most_inflated_bytes(file_bytes: int) -> int:
+    """Return how large a compressed file's records may be in all."""
+    return (64 << 20) + 100 * file_bytes
 
 
 def check_limit(location: str, what: str, amount: int, limit: int) -> None:

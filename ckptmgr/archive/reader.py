@@ -1,15 +1,15 @@
 """Reads records in parallel ranges, and hands out none that failed its checks."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
-from isal.isal_zlib import crc32
+from isal.isal_zlib import crc32, decompressobj
 
-from ckptmgr.archive import limits, zipformat
+from ckptmgr.archive import limits, sniffing, zipformat
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.metadata import RECORD, Metadata, parse_metadata
 from ckptmgr.archive.writer import ROOT
@@ -27,7 +27,7 @@ _TAIL_BYTES = 4096
 # Neighbouring records share a buffer of about this size. It is freed with the last tensor in it,
 # so this bounds what a tensor that is kept can pin.
 _EXTENT_BYTES = 32 << 20
-_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_INFLATE_BYTES = 64 << 10
 
 
 class Contents(NamedTuple):
@@ -60,12 +60,17 @@ class _Extent:
 
 
 def read_archive(folder: Folder, name: str, read: Callable[["ArchiveReader"], T]) -> T:
-    """Open a file and apply `read`. A failed check counts as damage only if it fails again."""
+    """Open a file and apply `read`, once more if a check fails."""
 
     def attempt() -> T:
         with folder.open(name) as file:
             return read(ArchiveReader(file, folder, name))
 
+    return twice(folder.locate(name), attempt)
+
+
+def twice(location: str, attempt: Callable[[], T]) -> T:
+    """Return what `attempt` reads. A failed check counts as damage only if it fails again."""
     try:
         return attempt()
     except DamagedError:
@@ -74,7 +79,7 @@ def read_archive(folder: Folder, name: str, read: Callable[["ArchiveReader"], T]
         return attempt()
     except DamagedError as error:
         reason = str(error)
-    raise damaged(folder.locate(name), reason)
+    raise damaged(location, reason)
 
 
 def damaged(location: str, reason: object) -> DamagedError:
@@ -83,24 +88,33 @@ def damaged(location: str, reason: object) -> DamagedError:
 
 
 class ArchiveReader:
-    """An open `.pth` file, ours or one from `torch.save`."""
+    """An open `.pth` file, ours or one from `torch.save`.
+
+    One in the format before torch 1.6 is no zip: it can be listed through this, but not read.
+    """
 
     def __init__(self, file: Reader, folder: Folder, name: str) -> None:
         self.file, self._folder = file, folder
         self.location = folder.locate(name)
         self.size = file.size
         self._tail_offset = max(file.size - _TAIL_BYTES, 0)
-        self._tail = self._fetch(self._tail_offset, file.size)
+        self._tail = sniffing.read_bytes(file, self._tail_offset, file.size)
+        self._is_legacy = False
         try:
             self._start, self._length, self._count = zipformat.parse_end(self._tail, file.size)
         except DamagedError:
-            if _LEGACY_MAGIC in self._bytes(0, min(32, file.size)):
-                raise self._unsupported("is in the format that torch used before 1.6") from None
-            raise
+            head = self._bytes(0, sniffing.HEAD_BYTES)
+            if reason := sniffing.impostor(head):
+                raise DamagedError(reason) from None
+            self._is_legacy = sniffing.format_of(head) == "legacy"
+            if not self._is_legacy:
+                raise
 
     @cached_property
     def metadata(self) -> Metadata | None:
         """Our JSON record, found from the file's tail alone. None in another writer's file."""
+        if self._is_legacy:
+            return None
         name, end = (ROOT + RECORD).encode(), self._start + self._length
         last = self._bytes(max(end - zipformat.central_size(name), self._start), end)
         if last.startswith(b"PK\1\2") and name in last:
@@ -111,17 +125,25 @@ class ArchiveReader:
             return None
         if not 0 <= region.end - region.entry.offset - region.entry.size <= _PAGE:
             raise DamagedError(f"its record {RECORD} is out of place")
-        self._limit("its metadata's size", region.entry.size, limits.MAX_METADATA_BYTES)
+        largest = max(region.entry.size, region.entry.full_size)
+        self._limit("its metadata's size", largest, limits.MAX_METADATA_BYTES)
         data = memoryview(self._bytes(region.entry.offset, region.end))
-        start = self._verify(region, data, has_crc=True)
-        return parse_metadata(data[start : start + region.entry.size], self.location)
+        data, starts = self._unpack(_Extent(region.entry.offset, [region]), data, has_crc=True)
+        return parse_metadata(data[starts[0] : starts[0] + region.entry.full_size], self.location)
 
     @property
     def write_id(self) -> str:
         """What tells this file from any other. For another writer's: a digest of its directory."""
         if self.metadata is not None:
             return self.metadata.write_id
-        return hashlib.sha256(repr(self._regions).encode()).hexdigest()[:32]
+        if self._is_legacy:
+            return sniffing.fingerprint(self.file)
+        return sniffing.short_digest(*((e.name, e.size, e.crc) for e in self.entries))
+
+    @property
+    def names(self) -> Collection[str]:
+        """The records' names."""
+        return self._regions.keys()
 
     @property
     def entries(self) -> list[zipformat.Entry]:
@@ -145,10 +167,9 @@ class ArchiveReader:
                 extent.unread_chunks -= 1
                 if extent.unread_chunks:
                     return
-            for region in extent.regions:
-                header = region.entry.offset - extent.start
-                start = self._verify(region, buffer[header : region.end - extent.start], has_crc)
-                contents.places[region.name] = (index, header + start, region.entry.size)
+            contents.buffers[index], starts = self._unpack(extent, buffer, has_crc)
+            for region, start in zip(extent.regions, starts, strict=True):
+                contents.places[region.name] = (index, start, region.entry.full_size)
 
         def reads() -> Iterator[Task]:
             for index, extent in enumerate(extents):
@@ -167,51 +188,61 @@ class ArchiveReader:
 
     @cached_property
     def _regions(self) -> dict[str, _Region]:
+        if self._is_legacy:
+            raise self._unsupported("is in the format that torch used before 1.6")
         self._limit("its count of records", self._count, limits.MAX_RECORDS)
         self._limit("its directory's size", self._length, limits.MAX_DIRECTORY_BYTES)
         listing = self._bytes(self._start, self._start + self._length)
         entries = sorted(zipformat.parse_directory(listing, self._count), key=lambda e: e.offset)
         ends = [*(entry.offset for entry in entries[1:]), self._start]
         regions = {}
+        has_root = all(entry.name != PICKLE.encode() for entry in entries)
         for entry, end in zip(entries, ends, strict=False):
-            name = entry.name.decode(errors="replace").partition("/")[2]
+            name = entry.name.decode(errors="replace")
+            name = name.partition("/")[2] if has_root else name
             if name in regions or not entry.offset + entry.size < end <= self._start:
                 raise DamagedError(f"record {name!r} is listed twice or overlaps another")
             regions[name] = _Region(name, entry, end)
         if PICKLE not in regions:
-            raise DamagedError(f"it has no {PICKLE}, so the save that wrote it never finished")
-        self._limit("its pickle's size", regions[PICKLE].entry.size, limits.MAX_PICKLE_BYTES)
+            raise DamagedError(
+                f"it has no {PICKLE}: its save never finished, or it is another kind of zip"
+            )
+        self._limit("its pickle's size", regions[PICKLE].entry.full_size, limits.MAX_PICKLE_BYTES)
+        inflated = sum(entry.full_size for entry in entries if entry.method == zipformat.DEFLATED)
+        self._limit("its decompressed size", inflated, limits.most_inflated_bytes(self.size))
         return regions
 
-    def _verify(self, region: _Region, data: memoryview, has_crc: bool) -> int:
-        entry = region.entry
-        start = zipformat.find_data(entry, data)
-        if entry.method != zipformat.STORED:
-            raise self._unsupported("has been zipped again with compression")
-        if has_crc and (found := crc32(data[start : start + entry.size])) != entry.crc:
-            raise DamagedError(
-                f"record {region.name!r} has CRC-32 {found:08x}, where {entry.crc:08x} was written"
-            )
-        return start
+    def _unpack(
+        self, extent: _Extent, buffer: memoryview, has_crc: bool
+    ) -> tuple[memoryview, list[int]]:
+        """Return the memory that holds an extent's verified records, and where each starts."""
+        starts = []
+        for _, entry, end in extent.regions:
+            header = entry.offset - extent.start
+            starts.append(header + zipformat.find_data(entry, buffer[header : end - extent.start]))
+            if entry.method not in (zipformat.STORED, zipformat.DEFLATED):
+                raise self._unsupported("has been zipped again with another method than deflate")
+        if any(region.entry.method == zipformat.DEFLATED for region in extent.regions):
+            buffer, starts = _inflate_all(extent.regions, buffer, starts)
+        for (name, entry, _), start in zip(extent.regions, starts, strict=True):
+            if has_crc and (found := crc32(buffer[start : start + entry.full_size])) != entry.crc:
+                raise DamagedError(
+                    f"record {name!r} has CRC-32 {found:08x}, where {entry.crc:08x} was written"
+                )
+        return buffer, starts
 
     def _bytes(self, start: int, end: int) -> bytes:
         if start >= self._tail_offset:
             return self._tail[start - self._tail_offset : end - self._tail_offset]
-        return self._fetch(start, end)
-
-    def _fetch(self, start: int, end: int) -> bytes:
-        data = bytearray(end - start)
-        if data:
-            self.file.read_into(memoryview(data), start)
-        return bytes(data)
+        return sniffing.read_bytes(self.file, start, end)
 
     def _limit(self, what: str, amount: int, limit: int) -> None:
         limits.check_limit(self.location, what, amount, limit)
 
     def _unsupported(self, reason: str) -> CheckpointError:
         return CheckpointError(
-            f"{self.location} {reason}, which ckptmgr does not read. Open it with torch.load and "
-            "save it again."
+            f"{self.location} {reason}, which ckptmgr does not read here. Open it with the tool "
+            "that wrote it, and save it again with torch.save."
         )
 
 
@@ -224,3 +255,31 @@ def _group(regions: list[_Region]) -> list[_Extent]:
         extents[-1].regions.append(region)
         end = region.end
     return extents
+
+
+def _inflate_all(
+    regions: list[_Region], packed: memoryview, starts: list[int]
+) -> tuple[memoryview, list[int]]:
+    rooms = ((r.entry.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for r in regions)
+    *places, total = accumulate(rooms, initial=0)
+    buffer = allocate(total)
+    for (name, entry, _), start, place in zip(regions, starts, places, strict=True):
+        source, target = packed[start : start + entry.size], buffer[place : place + entry.full_size]
+        if entry.method == zipformat.STORED:
+            target[:] = source
+        elif not _inflate(source, target):
+            raise DamagedError(f"record {name!r} does not decompress to its stated size")
+    return buffer, places
+
+
+def _inflate(source: memoryview, target: memoryview) -> bool:
+    stream = decompressobj(wbits=-15)
+    for offset in range(0, len(source), _INFLATE_BYTES):
+        try:
+            piece = stream.decompress(source[offset : offset + _INFLATE_BYTES], len(target) + 1)
+        except Exception:  # isal's own error class is not declared as one
+            return False
+        if len(piece) > len(target):
+            return False
+        target[: len(piece)], target = piece, target[len(piece) :]
+    return not target

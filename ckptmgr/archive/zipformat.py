@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckptmgr.errors import DamagedError
 
 ALIGNMENT = 64
-STORED = 0
+STORED, DEFLATED = 0, 8
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
@@ -28,6 +28,7 @@ _VERSION = 45  # zip64
 _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data
 _DATE = 0x21  # 1980-01-01, the format's first day
 _SEE_ZIP64 = 0xFFFFFFFF
+_BEST_DEFLATION = 1032
 
 
 class Entry(NamedTuple):
@@ -38,6 +39,12 @@ class Entry(NamedTuple):
     size: int
     crc: int
     method: int = STORED
+    inflated_size: int = 0
+
+    @property
+    def full_size(self) -> int:
+        """The size of its contents, where `size` is what it takes in the file."""
+        return self.size if self.method == STORED else self.inflated_size
 
 
 def data_offset(name: bytes, offset: int) -> int:
@@ -67,7 +74,7 @@ def central_size(name: bytes) -> int:
 def directory(entries: list[Entry], offset: int) -> bytes:
     """Return the central directory that starts at `offset`, and the end records."""
     parts = []
-    for name, start, size, crc, method in entries:
+    for name, start, size, crc, method, _ in entries:
         fields = (_VERSION, _VERSION, _FLAGS, method, 0, _DATE, crc, _SEE_ZIP64, _SEE_ZIP64)
         lengths = (len(name), _CENTRAL_EXTRA.size, 0)
         header = _CENTRAL.pack(b"PK\1\2", *fields, *lengths, 0, 0, 0, _SEE_ZIP64)
@@ -118,8 +125,10 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
             size, stored_size, offset = numbers
             if fields[4] == STORED and size != stored_size:
                 raise DamagedError("its zip directory gives one record two sizes")
+            if fields[4] == DEFLATED and size > _BEST_DEFLATION * stored_size:
+                raise DamagedError("its zip directory gives one record an impossible size")
             name = data[position + _CENTRAL.size : name_end]
-            entries.append(Entry(name, offset, stored_size, fields[7], fields[4]))
+            entries.append(Entry(name, offset, stored_size, fields[7], fields[4], size))
             position = name_end + extra_length + comment_length
     except struct.error:
         raise DamagedError("its zip directory is cut short") from None

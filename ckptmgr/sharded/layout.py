@@ -16,6 +16,7 @@ from ckptmgr.catalog.shards import read_shard
 from ckptmgr.sharded.outline import Request, put_together, take_apart
 from ckptmgr.sharded.parcels import batches, tensor_over
 from ckptmgr.sharded.plan import Source
+from ckptmgr.state.outline import Stored
 from ckptmgr.state.pickling import Pickled, pickle_data
 from ckptmgr.state.registry import EXTRAS
 from ckptmgr.state.spread import Box, Part, Spread, copy_overlap
@@ -77,10 +78,15 @@ class Shards:
         except (KeyError, TypeError, ValueError):
             raise damaged(location, "it does not say what its shards hold") from None
 
-    def whole(self, folder: Folder) -> Any:
-        """Return all of the checkpoint, as one file would have held it."""
-        shapes = enumerate(shape for shape, _ in self.outline["tensors"])
-        return put_together(self.outline, self.read(folder, [(i, Box.whole(s)) for i, s in shapes]))
+    def placeholders(self, folder: Folder) -> Any:
+        """Return the data as one file would have held it, with a `Stored` for what is in shards."""
+
+        def store(tensors: list[Stored]) -> list[Any]:
+            return self.read(folder, [(each.address, Box.whole(each.shape)) for each in tensors])
+
+        kinds = enumerate(self.outline["tensors"])
+        tensors = [Stored(shape, dtype, store, index) for index, (shape, dtype) in kinds]
+        return put_together(self.outline, tensors)
 
     def read(self, folder: Folder, requests: Sequence[Request]) -> list[torch.Tensor]:
         """Return the verified values of each request, from the shards in `folder`."""

@@ -87,6 +87,11 @@ class ModuleHolder(Holder):
                 state.update(_sharded_in(module.state_dict(keep_vars=True)))
             return state
 
+    def live_state(self) -> dict[str, Any]:
+        """Return its own tensors by the bare model's keys, so that tied ones are one object."""
+        with self._opened() as module:
+            return module.state_dict(keep_vars=True)
+
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
         with self._opened() as module:
             return list(module.named_parameters(remove_duplicate=False))

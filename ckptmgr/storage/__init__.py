@@ -21,13 +21,15 @@ __all__ = [
 
 Location = str | os.PathLike[str]
 
+_SPELLINGS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+
 
 def protocol_of(location: Location) -> str:
-    """Return a location's fsspec protocol, with one spelling for local disk and one for S3."""
+    """Return a location's fsspec protocol, with one spelling each for disk, S3 and the web."""
     protocol, is_url, _ = _text(location).partition("://")
     if not is_url or protocol == "local":
         return "file"
-    return "s3" if protocol.lower() in ("s3", "s3a") else protocol
+    return _SPELLINGS.get(protocol.lower(), protocol)
 
 
 def open_folder(location: Location, options: Mapping[str, Any] | None = None) -> Folder:
@@ -41,6 +43,10 @@ def open_folder(location: Location, options: Mapping[str, Any] | None = None) ->
         from ckptmgr.storage.s3 import S3Folder
 
         return S3Folder(path, options or {})
+    if protocol == "http":
+        from ckptmgr.storage.http import HttpFolder
+
+        return HttpFolder(text, options or {})
     from ckptmgr.storage.generic import GenericFolder
 
     return GenericFolder(text, options or {})
@@ -49,7 +55,9 @@ def open_folder(location: Location, options: Mapping[str, Any] | None = None) ->
 def open_parent(location: Location, options: Mapping[str, Any] | None = None) -> tuple[Folder, str]:
     """Return the folder that holds a file, and the file's name."""
     text = _text(location)
-    parent, slash, name = text.rpartition("/")
+    path = text.partition("?")[0] if protocol_of(text) == "http" else text  # a query may hold "/"
+    parent, slash, _ = path.rpartition("/")
+    name = text.removeprefix(parent + slash)
     if name in ("", ".", ".."):
         raise CheckpointError(f"{text} names a folder. Give the location of a file.")
     return open_folder(parent + slash or ".", options), name

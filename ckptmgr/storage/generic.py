@@ -1,5 +1,6 @@
 """Any other fsspec filesystem: write under a temporary name, check the size, then move."""
 
+import errno
 import posixpath
 import time
 from collections.abc import Iterator, Mapping
@@ -91,9 +92,12 @@ class _Reader:
         with reporting("open", self._location):
             self._fs.invalidate_cache()
             try:
-                self.size = int(self._fs.size(self._path))
+                info = self._fs.info(self._path)
             except FileNotFoundError:
                 raise missing(self._location) from None
+            if info["type"] == "directory":
+                raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
+            self.size = int(info["size"])
 
     def read_into(self, view: memoryview, offset: int) -> None:
         with reporting("read", self._location):

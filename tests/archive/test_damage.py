@@ -7,12 +7,13 @@ import torch
 
 import ckptmgr
 from ckptmgr import CheckpointError, DamagedError
+from tests.foreign.writers import rezip, save_deflated
 from tests.helpers import assert_same, data_start
 
 DATA = {"a": torch.arange(40.0), "b": torch.arange(7), "text": "hello"}
 
 
-@pytest.mark.parametrize("save", [ckptmgr.save, torch.save])
+@pytest.mark.parametrize("save", [ckptmgr.save, torch.save, save_deflated])
 def test_no_flipped_bit_or_cut_gives_a_wrong_load(tmp_path, save):
     path, rng = tmp_path / "a", random.Random(0)
     save(DATA, path)
@@ -74,16 +75,9 @@ def test_what_a_failed_torch_save_leaves_is_damage(tmp_path):
         ckptmgr.load(tmp_path / "a")
 
 
-def test_sound_files_in_other_formats_are_not_called_damaged(tmp_path):
-    torch.save(DATA, tmp_path / "old", _use_new_zipfile_serialization=False)
+def test_a_compression_that_is_not_read_is_not_called_damage(tmp_path):
     torch.save(DATA, tmp_path / "a")
-    with (
-        zipfile.ZipFile(tmp_path / "a") as source,
-        zipfile.ZipFile(tmp_path / "deflated", "w", zipfile.ZIP_DEFLATED) as target,
-    ):
-        for name in source.namelist():
-            target.writestr(name, source.read(name))
-    for name, reason in (("old", "before 1.6"), ("deflated", "compression")):
-        with pytest.raises(CheckpointError, match=reason) as caught:
-            ckptmgr.load(tmp_path / name)
-        assert not isinstance(caught.value, DamagedError)
+    rezip(tmp_path / "a", zipfile.ZIP_BZIP2)
+    with pytest.raises(CheckpointError, match="another method than deflate") as caught:
+        ckptmgr.load(tmp_path / "a")
+    assert not isinstance(caught.value, DamagedError)

@@ -32,8 +32,8 @@ def stop_and_resume(rank, root, layout):
             path = manager.save(1)
             expected = first.whole()
             first.step()  # while the save is in flight
-        if rank == 0 and not sharded:
-            file = torch.load(path)
+        if rank == 0:
+            file = (ckptmgr.load if sharded else torch.load)(path)
             assert_equal(by_name(file), expected)
             assert file["model"]["head.weight"].is_set_to(file["model"]["embed.weight"])
         second = Job(layout, seed=7)
@@ -238,3 +238,23 @@ def test_state_that_a_flat_parameter_cannot_hold_is_refused(tmp_path):
     job.optimizer.state[job.model.gate.bias]["step"] += 1
     job.manager(tmp_path).save(0)
     launch(flatten_unequal_steps, tmp_path)
+
+
+def warm_start(rank, root):
+    expected = torch.load(root / "a/checkpoint-0.pth")["model"]
+    for layout in ("fsdp2", "tp", "fsdp1", "fsdp1-orig"):
+        first, second, third = (Job(layout, seed) for seed in (1, 2, 3))
+        ckptmgr.load_weights(first.model, root / "a/checkpoint-0.pth")
+        second.manager(root / "new", init_from=root / "a/checkpoint-0.pth").resume()
+        assert third.manager(root / "new").resume(root / "foreign.pth") == 1
+        for job in (first, second, third):
+            job.manager(root / "out", sharded=True).save(0, name=layout)
+            assert_equal(ckptmgr.load(root / f"out/checkpoint-{layout}.pth")["model"], expected)
+
+
+def test_a_sharded_model_takes_weights_and_other_writers_files(tmp_path):
+    job = Job("plain")
+    job.step()
+    data = torch.load(job.manager(tmp_path / "a").save(0))
+    torch.save({key: data[key] for key in data if key != "ckptmgr"}, tmp_path / "foreign.pth")
+    launch(warm_start, tmp_path)

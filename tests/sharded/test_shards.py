@@ -305,3 +305,13 @@ def test_a_layout_with_a_hole_is_damage(tmp_path, monkeypatch):
 def test_shards_need_one_folder(tmp_path):
     with pytest.raises(CheckpointError, match="one folder that all ranks see"):
         CheckpointManager(tmp_path, sharded=True, write_on="node")
+
+
+def test_shards_become_one_plain_file_without_a_process_group(tmp_path):
+    launch(train, tmp_path / "run", 1, {})
+    ckptmgr.save(ckptmgr.load(tmp_path / "run/checkpoint-0.pth"), tmp_path / "whole.pth")
+    from_shards, from_file = Job("plain", 1), Job("plain", 2)
+    assert from_shards.manager(tmp_path / "run").resume() == 1
+    assert from_file.manager(tmp_path / "new").resume(tmp_path / "whole.pth") == 1
+    assert from_file.local_bits() == from_shards.local_bits()
+    Job("plain").model.load_state_dict(torch.load(tmp_path / "whole.pth")["model"])

@@ -8,10 +8,12 @@ from collections import Counter, deque
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import ckptmgr
 from ckptmgr import CheckpointError, DamagedError
 from ckptmgr.archive import zipformat
+from tests.foreign.writers import save_dcp, save_legacy
 from tests.helpers import Training, assert_same, data_start, run_python
 from tests.trials import figure, rounds
 
@@ -94,6 +96,33 @@ def test_fuzzing_gives_only_our_own_errors(tmp_path, target):
     figure(f"fuzzing {target}: {dict(outcomes)}")
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["legacy", "strangers", "safetensors", "dcp"])
+def test_fuzzing_other_formats_gives_only_our_own_errors(tmp_path, kind):
+    rng, outcomes, path = random.Random(kind), Counter(), tmp_path / "a"
+    weights = (model := torch.nn.Linear(2, 2)).state_dict()
+    data = {"model": weights, "epoch": 1}
+    if kind == "safetensors":
+        ckptmgr.save_safetensors(weights, path, metadata={"a": [1]})
+    elif kind == "dcp":
+        save_dcp(data, tmp_path)
+        path = tmp_path / ".metadata"
+    else:
+        others = [np.ones(2), np.float32(1), OmegaConf.create({"a": [1]}), model]
+        save_legacy(data | {"more": others if kind == "strangers" else None}, path)
+    good, source = path.read_bytes(), tmp_path if kind == "dcp" else path
+    for _ in range(rounds(300, 10_000)):
+        path.write_bytes(mutate(rng, good))
+        try:
+            ckptmgr.load(source)
+            ckptmgr.load_weights(model, source)
+            outcomes["loaded"] += 1
+        except CheckpointError as error:
+            outcomes[type(error).__name__] += 1
+    assert outcomes["DamagedError"] > 0
+    figure(f"fuzzing {kind}: {dict(outcomes)}")
+
+
 def with_pickle(data):
     return lambda path: rezip(path, {"a/data.pkl": b"\x80\x02" + data + b"."})
 
@@ -116,7 +145,14 @@ def entry(name, size):
     return [zipformat.Entry(b"archive/" + name, 0, size, 1)]
 
 
+def deflated_zeros(path):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a/data.pkl", bytes(100 << 20))
+
+
 DOUBLING = b"]q\0" + b"h\0h\0\x86q\0" * 80
+# Each list is put into the one before while it is still empty.
+FILLED_LATE = b"]q\0" + b"".join(b"(]q%ch%ceh%c" % (n, n, n) for n in range(1, 80)) + b"h\0"
 BOMBS = {
     "count of records": with_directory(1 << 30, [], count=3_000_000),
     "directory's size": with_directory(1 << 30, [], count=1),
@@ -126,6 +162,8 @@ BOMBS = {
     "nesting": with_pickle(b"})" + b"\x85" * 1_000_000 + b"Ns"),
     "count of values": with_pickle(DOUBLING),
     "holds itself": with_pickle(b"]q\0h\0a"),
+    "count of values,": with_pickle(FILLED_LATE),
+    "decompressed size": deflated_zeros,
     "memo index": with_pickle(b"Nr\xff\xff\xff\x7f"),
     "IndexError": with_pickle(b"\x8e" + (1 << 40).to_bytes(8, "little")),
     "does not unpickle": with_pickle(b"cbuiltins\nbytearray\n\x8a\x06\0\0\0\0\0\1\x85R"),

@@ -1,0 +1,193 @@
+"""The mean of several checkpoints' weights."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+
+from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.listing import survey
+from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, log
+from ckptmgr.foreign import keys, open_source
+from ckptmgr.policy import Keep, ranked
+from ckptmgr.state.holder import listing
+from ckptmgr.state.outline import is_tensor, read_each
+from ckptmgr.storage import Location, open_folder
+from ckptmgr.weights.finding import find_weights
+
+_SLICE = 1 << 20
+
+
+def average(
+    sources: Location | Iterable[Location | CheckpointInfo],
+    *,
+    last: int | None = None,
+    best: int | None = None,
+    metric: str | None = None,
+    mode: Literal["min", "max"] | None = None,
+    weights: Iterable[float] | None = None,
+    use_ema: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the mean of some checkpoints' weights, as a state dict with the bare model's keys.
+
+    It is summed in at least fp32 and has the newest checkpoint's dtypes. Whatever is not floating
+    point, such as a count of batches, comes from the newest. Only the sum and a few tensors of one
+    checkpoint are in memory at a time.
+
+    Args:
+        sources: A run's folder, or checkpoints of any kind from oldest to newest. `CheckpointInfo`s
+            and files named `checkpoint-N.pth` may come in any order.
+        last: Take only this many of the newest.
+        best: Take only this many of the best by `metric`.
+        metric: By default, the one that the run's `Keep` ranked by.
+        mode: Whether the lowest or highest score is the best. By default the run's, or `"min"`.
+        weights: One number for each checkpoint that is taken, in the order of `sources`, or for a
+            folder by rising N. They need not add up to 1.
+        use_ema: Average the checkpoints' moving averages.
+        storage_options: For the remote filesystem.
+    """
+    if last is not None and best is not None:
+        raise CheckpointError("Pass last or best to average, not both.")
+    if isinstance(sources, str | os.PathLike):
+        given, (run_metric, run_mode) = _in_folder(sources, storage_options)
+        mode = mode or (run_mode if metric in (None, run_metric) else None)
+        metric = metric or run_metric
+    elif isinstance(sources, Iterable):
+        given = list(sources)
+    else:
+        raise CheckpointError(f"Expected a run's folder or a list of checkpoints, got {sources!r}.")
+    rule = Keep(last=last, best=best, metric=metric, mode=mode or "min")
+    chosen = _choose(given, rule)
+    shares = dict(zip(sorted(chosen), _check_weights(weights, len(chosen)), strict=True))
+    mean = _Mean()
+    for index in reversed(chosen):
+        with open_source(given[index], storage_options) as source:
+            saved = find_weights(source, use_ema).values
+            values = {new: saved[old] for old, new in keys.unwrapped(saved).items()}
+            mean.add(values, shares[index], source.location)
+    return mean.result()
+
+
+def _in_folder(
+    directory: Location, options: Mapping[str, Any] | None
+) -> tuple[list[Any], tuple[Any, Any]]:
+    """Return a run's checkpoints, and the metric and mode that it last ranked them by."""
+    folder = open_folder(directory, options)
+    files = survey(folder)
+    numbered = [(number, files[name]) for number, name in names.numbered(files)]
+    if not numbered:
+        raise NotFoundError(f"{folder.url} has no checkpoint-N.pth. Pass a list of the files.")
+    rankings = [f.metadata.ranking for _, f in numbered if f.metadata and f.metadata.ranking]
+    rule = (rankings[-1].metric, rankings[-1].mode) if rankings else (None, None)
+    return [file.info(number) for number, file in numbered], rule
+
+
+def _choose(given: list[Any], rule: Keep) -> list[int]:
+    """Return the positions of the checkpoints to take, from oldest to newest."""
+    order = list(range(len(given)))
+    numbers = [number for source in given if (number := _number_of(source)) is not None]
+    if len(numbers) == len(given):
+        order.sort(key=numbers.__getitem__)
+    if rule.best:
+        scores = {age: getattr(given[index], "metrics", {}) for age, index in enumerate(order)}
+        order = [order[age] for age in sorted(ranked(rule, scores)[: rule.best])]
+    order = order[-(rule.last or len(order)) :]
+    if not order:
+        lack = f"no checkpoint has a score for {rule.metric!r}" if given else "sources is empty"
+        raise NotFoundError(f"There is nothing to average: {lack}.")
+    if len(order) < (wanted := rule.last or rule.best or 0):
+        log.warning("Averaging the %d checkpoints that there are, not %d.", len(order), wanted)
+    return order
+
+
+def _number_of(source: object) -> int | None:
+    if isinstance(source, CheckpointInfo):
+        return source.number
+    return names.number_of(str(source).rpartition("/")[2])
+
+
+def _check_weights(weights: Iterable[float] | None, count: int) -> list[float]:
+    if weights is None:
+        return [1.0] * count
+    values: list[Any] = list(weights) if isinstance(weights, Iterable) else []
+    is_valid = all(isinstance(value, Real) and 0 <= float(value) < math.inf for value in values)
+    if len(values) != count or not is_valid or not any(values):
+        raise CheckpointError(
+            f"weights must be {count} numbers, one for each checkpoint, none negative and not all "
+            f"zero; got {weights!r}."
+        )
+    return [float(value) for value in values]
+
+
+class _Mean:
+    """A running mean, newest first. Unlike a sum, it keeps a weight that never changes exact."""
+
+    def __init__(self) -> None:
+        self._newest: dict[str, Any] = {}
+        self._location = ""
+        self._values: dict[str, Any] = {}
+        self._total = 0.0
+
+    def add(self, values: Mapping[str, Any], weight: float, location: str) -> None:
+        """Take in one checkpoint's outline."""
+        if not self._newest:
+            self._newest, self._location = dict(values), location
+            fixed = {key: value for key, value in values.items() if not _is_averaged(value)}
+            for key, value in read_each(fixed):  # a copy frees the buffer that it was read into
+                self._values[key] = value.clone() if isinstance(value, torch.Tensor) else value
+        self._check(values, location)
+        self._total += weight
+        for key, value in read_each(
+            {k: v for k, v in values.items() if weight and _is_averaged(v)}
+        ):
+            tensor = value.detach().to_dense()
+            if key in self._values:
+                _move(self._values[key], tensor, weight / self._total)
+            else:
+                wide = tensor.dtype if tensor.element_size() >= 4 else torch.float32
+                self._values[key] = torch.empty(tensor.shape, dtype=wide, device="cpu").copy_(
+                    tensor
+                )
+
+    def result(self) -> dict[str, Any]:
+        """Return the mean, once."""
+        return {
+            key: self._values.pop(key).to(like.dtype)
+            if _is_averaged(like)
+            else self._values.pop(key)
+            for key, like in self._newest.items()
+        }
+
+    def _check(self, values: Mapping[str, Any], location: str) -> None:
+        def kind(value: Any) -> object:
+            return value.shape if _is_averaged(value) else None
+
+        differing = [key for key in self._newest if key not in values]
+        differing += [
+            key
+            for key, value in values.items()
+            if key not in self._newest or kind(value) != kind(self._newest[key])
+        ]
+        if differing:
+            raise MismatchError(
+                f"{location} and {self._location} differ in the presence or shape of "
+                f"{listing(differing)}. Average checkpoints of one model."
+            )
+
+
+def _is_averaged(value: Any) -> bool:
+    return is_tensor(value) and bool(value.dtype.is_floating_point or value.dtype.is_complex)
+
+
+def _move(mean: torch.Tensor, tensor: torch.Tensor, share: float) -> None:
+    """Move `mean` a share of the way to `tensor`, a slice at a time to bound the memory."""
+    for part, other in zip(
+        mean.view(-1).split(_SLICE), tensor.reshape(-1).split(_SLICE), strict=True
+    ):
+        target = other.to(part.dtype)
+        # A mask's infinities are equal, and their difference is NaN.
+        part.add_((target - part).masked_fill_(target == part, 0), alpha=share)

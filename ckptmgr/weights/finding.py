@@ -1,0 +1,61 @@
+"""Finds the weights in a checkpoint, and in a live object."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from ckptmgr.errors import CheckpointError, MismatchError
+from ckptmgr.foreign import Source, keys
+from ckptmgr.foreign.layouts import is_weights, layout_of
+from ckptmgr.foreign.source import not_imported
+from ckptmgr.state.holder import About, listing
+from ckptmgr.state.modules import AverageHolder, ModuleHolder, average_in, unwrap
+from ckptmgr.state.registry import EXTRAS
+
+
+class Weights(NamedTuple):
+    """A state dict in an outline, and what a file of our own records about it."""
+
+    values: Mapping[str, Any]
+    about: About
+
+
+def find_weights(source: Source, use_ema: bool, prefix: str | None = None) -> Weights:
+    """Return the model's weights or their average. `prefix` may name another entry instead."""
+    data = layout_of(source).data
+    entries = [key for key, value in data.items() if isinstance(key, str) and is_weights(value)]
+    key = "model_ema" if use_ema else "model"
+    main = keys.unwrapped(data[key]) if key in entries else {}
+    entry = (prefix or "").partition(".")[0]
+    if prefix and entry in entries and not use_ema and not keys.under(main, prefix):
+        inside = keys.unwrapped(data[entry])
+        return Weights({f"{entry}.{new}": data[entry][old] for old, new in inside.items()}, {})
+    if key not in entries and len(entries) == 1 and not use_ema:
+        key = entries[0]
+    if key in entries:
+        return Weights(data[key], (data.get(EXTRAS) or {}).get("about", {}).get(key, {}))
+    if use_ema:
+        problem = f"has no EMA weights. It has {listing(data, 12)}. Leave out use_ema."
+    elif entries:
+        problem = f"has weights under {listing(entries)}. Pick one, as in prefix={entries[0]!r}."
+    else:
+        problem = f"has no state dict. It has {listing(data, 12) or 'no dict at all'}."
+    note = f" {not_imported('It', source.unknown)}" if source.unknown else ""
+    raise MismatchError(f"{source.location} {problem}{note}")
+
+
+def holder_for(model: object) -> ModuleHolder:
+    """Return the holder of a module, or of the copy that an EMA wrapper has."""
+    given: Any = model
+    model = unwrap(model) if isinstance(model, nn.Module) else model
+    # A module with one child called `module` could be any model, so it must look like an average.
+    is_average = isinstance(model, AveragedModel) or hasattr(model, "decay")
+    if (is_average or not isinstance(model, nn.Module)) and (attribute := average_in(model, None)):
+        return AverageHolder(model, attribute)
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(
+            f"Expected a torch.nn.Module or an EMA wrapper first, got a {type(model).__name__}."
+        )
+    return ModuleHolder(given)

@@ -1,0 +1,154 @@
+"""Decides which of a file's weights go where, from names and shapes alone."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ckptmgr.errors import MismatchError
+from ckptmgr.foreign import Source, keys
+from ckptmgr.secrets import mask_urls
+from ckptmgr.state.frozen import digest
+from ckptmgr.state.holder import listing
+from ckptmgr.state.outline import Unknown, find, read
+from ckptmgr.state.plain import revive
+from ckptmgr.state.unpickling import untrusted
+from ckptmgr.warm_start import WeightOptions
+from ckptmgr.weights.finding import find_weights
+from ckptmgr.weights.report import WeightsReport, differences
+
+_SAMPLED = 24
+
+
+def pick(
+    source: Source, live: Mapping[str, Any], options: WeightOptions
+) -> tuple[dict[str, Any], WeightsReport]:
+    """Read the values that `live`'s keys are to get, or raise before any is read."""
+    saved, about = find_weights(source, options.use_ema, options.prefix)
+    names = _names(saved, live, options, source.location)
+    values = keys.with_ties({new: saved[old] for old, new in names.items()}, live)
+    fitting = {
+        key: values[key]
+        for key in live
+        if key in values and (key.endswith("_extra_state") or keys.fits(values[key], live[key]))
+    }
+    # What skip_frozen left out is as good as loaded, if the model has the same already.
+    frozen = about.get("frozen", {})
+    same = {key for key in frozen if key not in values and digest(live.get(key)) == frozen[key]}
+    unfit = [key for key in live if key in values and key not in fitting]
+    if strangers := find([values[key] for key in live if key in values], Unknown):
+        needed = sorted({unknown.name for unknown in strangers})
+        raise MismatchError(untrusted(f"The state dict in {source.location}", needed))
+    report = WeightsReport(
+        source=mask_urls(source.location),
+        loaded=[key for key in live if key in fitting or key in same],
+        missing=[key for key in live if key not in values and key not in same],
+        unexpected=[key for key in values if key not in live],
+        mismatched={key: (_shape(values[key]), _shape(live[key])) for key in unfit},
+        unknown_classes=list(source.unknown),
+    )
+    unfit = _except(unfit, options.ignore_mismatched)
+    faults = replace(
+        report,
+        missing=_except(report.missing, options.ignore_missing),
+        unexpected=_except(report.unexpected, options.ignore_unexpected),
+        mismatched={key: report.mismatched[key] for key in unfit},
+    )
+    if problems := differences(faults) or ([] if report.loaded else ["no key would be loaded"]):
+        advice = _suggest(values, live, report, options)
+        if frozen.keys() & faults.missing:
+            advice += "It was saved with skip_frozen=True, so load its base weights first. "
+        kinds = [f"ignore_{k}" for k in ("missing", "unexpected", "mismatched") if vars(faults)[k]]
+        advice += f"To go on without those keys, pass globs as {listing(kinds)}." if kinds else ""
+        raise MismatchError(
+            f"The weights in {source.location} do not fit the model, which is unchanged: "
+            f"{'; '.join(problems)}. {advice}".rstrip()
+        )
+    return revive(read(fitting), about.get("types", []), live), report
+
+
+def _names(
+    saved: Mapping[str, Any], live: Mapping[str, Any], options: WeightOptions, location: str
+) -> dict[str, str]:
+    """Return the model's key for each of the file's that `prefix` selects."""
+    names = keys.unwrapped(saved, live)
+    if options.prefix:
+        starts = dict.fromkeys(name.partition(".")[0] for name in names.values())
+        if not (names := keys.under(names, options.prefix)):
+            raise MismatchError(
+                f"No key in {location} has the prefix {options.prefix!r}. They begin with "
+                f"{listing(starts, 12)}."
+            )
+    rules = [(_pattern(old), new) for old, new in (options.rename or {}).items()]
+    names = keys.aligned({key: _renamed(name, rules) for key, name in names.items()}, live)
+    if clashes := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise MismatchError(f"Several keys of {location} become {listing(clashes)}. Check rename.")
+    return names
+
+
+def _pattern(glob: str) -> re.Pattern[str]:
+    """Match a whole key, or its first dotted parts. Each * is a group."""
+    body = re.escape(glob).replace(r"\*", "(.*)").replace(r"\?", ".")
+    return re.compile(body if glob[-1:] in ("", ".") else rf"{body}(?=\.|$)")
+
+
+def _renamed(name: str, rules: list[tuple[re.Pattern[str], str]]) -> str:
+    for pattern, new in rules:
+        if match := pattern.match(name):
+            first, *rest = new.split("*")
+            stars = "".join(map("".join, zip(match.groups(), rest, strict=False)))
+            return (first + stars + name[match.end() :]).lstrip(".")
+    return name
+
+
+def _except(names: Iterable[str], globs: Iterable[str]) -> list[str]:
+    return [name for name in names if not any(fnmatchcase(name, glob) for glob in globs)]
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(getattr(value, "shape", ()))
+
+
+def _suggest(
+    values: Mapping[str, Any],
+    live: Mapping[str, Any],
+    report: WeightsReport,
+    options: WeightOptions,
+) -> str:
+    """Name the change of prefix that would place the most keys, if any places one."""
+    missing = set(report.missing)
+
+    def placed(swap: tuple[str, str]) -> int:
+        old, new = swap
+        moved = ((k, new + k.removeprefix(old)) for k in values if k.startswith(old))
+        return sum(
+            (to in missing and keys.fits(values[key], live[to])) - (key in live)
+            for key, to in moved
+        )
+
+    votes = Counter(
+        swap
+        for wanted in report.missing[:: len(missing) // _SAMPLED + 1]
+        for key in report.unexpected
+        if keys.fits(values[key], live[wanted]) and (swap := _differing_starts(key, wanted))
+    )
+    swaps = [swap for swap, _ in votes.most_common(_SAMPLED)]
+    if not swaps or (count := placed(best := max(swaps, key=placed))) < 1:
+        return ""
+    old, new = best
+    if new or report.loaded or options.rename:
+        return f"With rename={ ({f'{old}*': f'{new}*'})!r}, {count} more would load. "
+    outer = options.prefix.rstrip(".") + "." if options.prefix else ""
+    return f"With prefix={outer + old!r}, {count} would load. "
+
+
+def _differing_starts(first: str, second: str) -> tuple[str, str] | None:
+    """Return what is left of two keys without the dotted parts that both end in, if any."""
+    left, right = first.split("."), second.split(".")
+    if left[-1] != right[-1]:
+        return None
+    while left and right and left[-1] == right[-1]:
+        del left[-1], right[-1]
+    return "".join(f"{part}." for part in left), "".join(f"{part}." for part in right)

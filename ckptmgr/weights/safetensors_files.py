@@ -1,0 +1,169 @@
+"""`load_safetensors` and `save_safetensors`."""
+
+import ast
+import json
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptmgr.archive.buffers import allocate, copy
+from ckptmgr.errors import CheckpointError, MismatchError
+from ckptmgr.foreign import open_source
+from ckptmgr.foreign.safetensors_format import CODES, header_for
+from ckptmgr.progress import progress
+from ckptmgr.state.args import record_args
+from ckptmgr.state.outline import read
+from ckptmgr.state.tensors import compact_on_host, why_unsavable
+from ckptmgr.storage import Location, open_parent
+from ckptmgr.threads import Task, run_parallel
+from ckptmgr.weights.finding import holder_for
+
+_MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
+
+
+class SafetensorsMetadata(dict[str, Any]):
+    """A file's metadata with JSON and Python literals parsed. `raw` has each value's own text."""
+
+    def __init__(self, raw: Mapping[str, str]) -> None:
+        super().__init__((key, _parse(text)) for key, text in raw.items())
+        self.raw = dict(raw)
+
+
+def load_safetensors(
+    location: Location, *, storage_options: Mapping[str, Any] | None = None
+) -> tuple[dict[str, torch.Tensor], SafetensorsMetadata]:
+    """Return the tensors and metadata of a safetensors file, or of its shards' index or folder.
+
+    The metadata is a dict in which JSON and Python literals are parsed. That turns `"1.10"` into
+    1.1, so `metadata.raw` keeps the text. The tensors are read straight into their own memory.
+    """
+    with open_source(location, storage_options) as source:
+        if source.format != "safetensors":
+            raise MismatchError(
+                f"{source.location} is a {source.format} checkpoint, not safetensors alone. Open "
+                "it with ckptmgr.load or load_weights."
+            )
+        return read(source.outline), SafetensorsMetadata(source.header)
+
+
+def save_safetensors(
+    weights: object,
+    location: Location,
+    *,
+    metadata: object = None,
+    dtype: torch.dtype | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Write weights as one safetensors file, which replaces any earlier one in one step.
+
+    Args:
+        weights: A module, bare or wrapped; an EMA wrapper; or a state dict. A tied weight is stored
+            under its first name, and the metadata lists its other names.
+        location: A path or URL.
+        metadata: A config, of any kind that a manager's `args` may be. Strings are stored as they
+            are and other values as JSON, with secrets masked.
+        dtype: Cast the floating-point tensors to this.
+        storage_options: For the remote filesystem.
+    """
+    if dtype is not None and not (dtype in CODES and dtype.is_floating_point):
+        raise CheckpointError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
+    state = weights if isinstance(weights, Mapping) else holder_for(weights).capture()
+    tensors, ties = _untie(state)
+    dtypes = {k: dtype if dtype and t.is_floating_point() else t.dtype for k, t in tensors.items()}
+    order = sorted(tensors, key=lambda key: -dtypes[key].itemsize)  # so that each is aligned
+    text = {"format": "pt"} | _as_text(metadata) | ties  # transformers looks for `format`
+    header = header_for({key: (dtypes[key], tensors[key].shape) for key in order}, text)
+    size = len(header) + sum(tensors[key].numel() * dtypes[key].itemsize for key in order)
+    pieces = (_bytes_of(key, tensors[key], dtypes[key]) for key in order)
+    folder, name = open_parent(location, storage_options)
+
+    def write(chunk: memoryview, offset: int) -> None:
+        upload.write(chunk, offset)
+        advance(len(chunk))
+
+    def writes() -> Iterator[Task]:
+        step, piece = folder.chunk_size(size), memoryview(header)
+        for offset in range(0, size, step):
+            rest = chunk = allocate(min(step, size - offset))
+            while rest:
+                piece = piece or next(pieces)
+                count = min(len(rest), len(piece))
+                copy(rest[:count], piece[:count])
+                rest, piece = rest[count:], piece[count:]
+            yield partial(write, chunk, offset)
+
+    with folder.create(name, size) as upload, progress("Saving", size) as advance:
+        run_parallel(writes(), folder.workers)
+        upload.commit(replace=True)
+
+
+def _untie(state: Mapping[Any, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Return the tensors to store, and for each other name the one that it is tied to."""
+    tensors, ties = {}, {}
+    first_name: dict[object, str] = {}
+    for key, value in state.items():
+        if reason := _why_unfit(key, value):
+            raise CheckpointError(f"Cannot save {key!r} as safetensors: {reason}. Leave it out.")
+        view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+        if value.numel() and (first := first_name.setdefault(view, key)) != key and "." in key:
+            ties[key] = first
+        else:
+            tensors[key] = value
+    return tensors, ties
+
+
+def _why_unfit(key: object, value: object) -> str | None:
+    if not isinstance(key, str) or key == "__metadata__":
+        return "the format does not allow that name"
+    if not isinstance(value, torch.Tensor):
+        return f"it is a {type(value).__name__}, not a tensor"
+    if value.dtype not in CODES or value.layout is not torch.strided:
+        return f"the format has no {value.dtype} tensors with the layout {value.layout}"
+    return why_unsavable(value)
+
+
+def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:
+    host = compact_on_host(tensor).view(-1)
+    cast = host.to(dtype)
+    if dtype != host.dtype and torch.finfo(dtype).max < torch.finfo(host.dtype).max and len(host):
+        largest = host.nan_to_num(0, 0, 0).abs_().max()
+        # A mask that holds its dtype's lowest number stands for infinity, and may become it.
+        if torch.finfo(dtype).max < largest.item() < torch.finfo(host.dtype).max:
+            raise CheckpointError(
+                f"Cannot save {key!r} as {dtype}: it holds {largest:g}, which is out of range. "
+                "Use a wider dtype, such as torch.bfloat16."
+            )
+    # Through DLPack, because Tensor.numpy() would mark a live storage as not resizable for good.
+    return np.from_dlpack(cast.as_strided(cast.shape, (1,)).view(torch.uint8)).data
+
+
+def _as_text(metadata: object) -> dict[str, str]:
+    try:
+        values = {} if metadata is None else record_args(metadata)
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace("args", "metadata", 1)) from None
+    return {
+        str(key): value if isinstance(value, str) else json.dumps(value, default=_as_json)
+        for key, value in values.items()
+    }
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.tolist()
+    return list(value) if isinstance(value, set) else str(value)
+
+
+def _parse(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _MOST_LITERAL_CHARACTERS and text != "...":
+        failures = ValueError, SyntaxError, TypeError, MemoryError, RecursionError
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(text)
+    return text

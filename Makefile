@@ -8,7 +8,7 @@ READY := .venv/ready
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
-demo: $(READY)  ## Train, kill with SIGKILL, restart, and compare with an unbroken run
+demo: $(READY)  ## Train, kill with SIGKILL, restart, compare with an unbroken run, and export
 	$(BIN)/python examples/demo.py
 
 bench: $(READY) minio  ## Compare with the peers; ARGS may name sections
@@ -17,6 +17,7 @@ bench: $(READY) minio  ## Compare with the peers; ARGS may name sections
 
 soak: $(READY) minio  ## Run the reliability trials at full length, and print their figures
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
 
 lint: $(READY)  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -15,8 +15,11 @@ from ckptmgr.errors import (
 )
 
 if TYPE_CHECKING:
+    from ckptmgr import deploy as deploy
     from ckptmgr.catalog import CheckpointInfo, list_checkpoints
     from ckptmgr.config import CheckpointConfig
+    from ckptmgr.deploy.pipeline import export
+    from ckptmgr.export_settings import ExportConfig, InputSpec
     from ckptmgr.files import load, save
     from ckptmgr.manager import CheckpointManager
     from ckptmgr.policy import Every, Keep
@@ -42,7 +45,9 @@ __all__ = [
     "DivergedError",
     "ElasticLoader",
     "Every",
+    "ExportConfig",
     "InitFrom",
+    "InputSpec",
     "Keep",
     "MismatchError",
     "NotFoundError",
@@ -50,6 +55,7 @@ __all__ = [
     "StorageError",
     "WeightsReport",
     "average",
+    "export",
     "list_checkpoints",
     "load",
     "load_safetensors",
@@ -66,10 +72,13 @@ _HOMES = {
     "CheckpointStats": "stats",
     "ElasticLoader": "state.elastic",
     "Every": "policy",
+    "ExportConfig": "export_settings",
     "InitFrom": "warm_start",
+    "InputSpec": "export_settings",
     "Keep": "policy",
     "WeightsReport": "weights",
     "average": "weights",
+    "export": "deploy.pipeline",
     "list_checkpoints": "catalog",
     "load": "files",
     "load_safetensors": "weights",
@@ -83,6 +92,8 @@ if not TYPE_CHECKING:  # a visible __getattr__ would hide typos from type checke
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
             return getattr(import_module(f"ckptmgr.{_HOMES[name]}"), name)
+        if name == "deploy":
+            return import_module("ckptmgr.deploy")
         if name == "__version__":
             return import_module("importlib.metadata").version("ckptmgr")
         raise AttributeError(f"module 'ckptmgr' has no attribute {name!r}")

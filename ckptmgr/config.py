@@ -11,6 +11,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ckptmgr.config_files import override, parse_file
 from ckptmgr.errors import CheckpointError
+from ckptmgr.export_settings import ExportConfig
 from ckptmgr.policy import Every, Keep
 from ckptmgr.settings import AnyCase, NotBool, Settings
 from ckptmgr.warm_start import InitFrom
@@ -33,6 +34,7 @@ class CheckpointConfig(Settings):
     init_from: InitFrom | None = None
     check_finite: bool = True
     stop_signals: tuple[str, ...] = ()
+    export: ExportConfig | None = None
     timeout: Annotated[float, NotBool] = Field(default=DEFAULT_TIMEOUT_S, gt=0, le=1e9)
 
     @model_validator(mode="before")

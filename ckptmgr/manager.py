@@ -15,7 +15,10 @@ from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.catalog.listing import checkpoints_in
 from ckptmgr.choosing import Source
 from ckptmgr.config import CheckpointConfig, read_config
+from ckptmgr.deploy import Artifact
 from ckptmgr.errors import CheckpointError, StorageError, log
+from ckptmgr.export_settings import ExportConfig
+from ckptmgr.exporting import Exporter
 from ckptmgr.policy import Every, Keep, ranked
 from ckptmgr.ranks import Team
 from ckptmgr.resuming import Resume
@@ -66,6 +69,7 @@ class CheckpointManager:
         check_finite: Refuse a save with NaN or infinity in parameters, or NaN in optimizer state.
         stop_signals: Signals such as `["SIGTERM"]` that make the next `maybe_save` or `save` save
             durably and set `should_stop`.
+        export: What `finish` exports. Mistakes in it are reported now.
         on_stats: Called on rank 0 with the `CheckpointStats` of each save and resume. For a
             background save, that happens on the background thread.
         process_group: The ranks that share this manager. By default, all.
@@ -98,6 +102,7 @@ class CheckpointManager:
         init_from: Location | CheckpointInfo | InitFrom | Mapping[str, Any] | None = None,
         check_finite: bool = True,
         stop_signals: Iterable[str | int] | None = None,
+        export: ExportConfig | Mapping[str, Any] | None = None,
         on_stats: OnStats | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         solo: bool = False,
@@ -117,6 +122,7 @@ class CheckpointManager:
                 "check_finite": check_finite,
                 "mirror": mirror,
                 "stop_signals": stop_signals,
+                "export": export,
                 "timeout": timeout,
             }
         )
@@ -133,6 +139,7 @@ class CheckpointManager:
         registry = Registry(keywords, state, rank_state, args)
         team = Team(process_group, solo, config)
         self._run = Run(config, registry, team, on_stats)
+        self._exporter = config.export and Exporter(self._run, config.export, model, model_ema)
         self._stopping = Stopping(self._run)
         self._saver = Saver(self._run, self._stopping)
         self._schedule = Schedule(self._run, self._saver, self._stopping.signals)
@@ -293,20 +300,24 @@ class CheckpointManager:
         finally:
             self._release()
 
-    def finish(self) -> None:
-        """End training: save the last N given to `maybe_save` if it is unsaved, wait, and close.
+    def finish(self) -> dict[str, Artifact]:
+        """End training: save the last N given to `maybe_save` if unsaved, wait, export and close.
 
-        If that fails, the manager stays open, so the call can be tried again. After a stop signal
-        it only closes.
+        Return the artifacts by format. If it fails, the manager stays open, so the call can be
+        tried again. After a stop signal it only closes.
         """
-        if self._closed or self.should_stop or not self._run.team.joined:
-            return self.close()
+        if self._closed or self.should_stop or not (self._run.team.joined or self._exporter):
+            self.close()
+            return {}
         self._begin("finish()")
         latest, saved = self._schedule.latest, self._run.progress.number
         if latest is not None and (saved is None or saved < latest[0]):
             self._saver.save(*latest)
         self._drain("finish()")
-        return self._release()
+        self._saver.staging.release()  # the model's copy needs the room
+        artifacts = self._exporter.export(self.checkpoints, self.best) if self._exporter else {}
+        self._release()
+        return artifacts
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,7 @@
 """Shows that a DDP run killed with SIGKILL ends, bit for bit, as an unbroken run does.
 
+The resumed run then exports its model, and the artifacts are loaded and run.
+
 python examples/demo.py [DIRECTORY_OR_URL]
 """
 
@@ -14,19 +16,21 @@ from pathlib import Path
 
 import psutil
 import torch
+from sklearn.datasets import load_digits
 
 import ckptmgr
 
 EPOCHS = 30
 KILL_AFTER = 12
+EXPORT = ["--export", "torchscript", "onnx"]
 TRAIN = Path(__file__).with_name("train_digits.py")
 
 
-def train(directory, kill_after=None):
+def train(directory, *options, kill_after=None):
     """Run the training script under torchrun, and return the epochs that it reported."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, *launch, str(TRAIN), directory, f"--epochs={EPOCHS}"]
+    command = [sys.executable, *launch, str(TRAIN), directory, f"--epochs={EPOCHS}", *options]
     environment = {"OMP_NUM_THREADS": "1", **os.environ}
     epochs = []
     with subprocess.Popen(
@@ -69,9 +73,9 @@ def demo(root):
     print("1. An unbroken run on 2 processes")
     train(f"{root}/unbroken")
     print("2. The same run, killed")
-    train(f"{root}/killed", kill_after=KILL_AFTER)
+    train(f"{root}/killed", *EXPORT, kill_after=KILL_AFTER)
     print("3. The same command again")
-    resumed = train(f"{root}/killed")
+    resumed = train(f"{root}/killed", *EXPORT)
     if not resumed or not 0 < resumed[0] < EPOCHS:
         sys.exit("The run did not resume from its middle.")
 
@@ -84,6 +88,16 @@ def demo(root):
             sys.exit(f"   {key} DIFFERS")
         print(f"   {key}: equal")
     print(f"Resumed at epoch {resumed[0]}, and ended bit for bit as the unbroken run did.")
+
+    print("5. The verified artifacts, on digits that training never saw")
+    pixels, digits = (values[1500:] for values in load_digits(return_X_y=True))
+    images, folder = (pixels / 16).astype("float32"), f"{root}/killed/export"
+    logits = {
+        "TorchScript": ckptmgr.deploy.load(folder, "torchscript")(torch.from_numpy(images))[0],
+        "ONNX": ckptmgr.deploy.load(folder, "onnx").run(["logits"], {"images": images})[0],
+    }
+    for name, scores in logits.items():
+        print(f"   {name}: accuracy {(scores.argmax(1).tolist() == digits).mean():.3f}")
 
 
 if __name__ == "__main__":

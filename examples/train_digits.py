@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from ckptmgr import CheckpointManager, Keep
+from ckptmgr import CheckpointManager, ExportConfig, Keep
 
 
 class TwoTasks(nn.Module):
@@ -57,6 +57,7 @@ def main():
     parser.add_argument("directory", help="a path or URL for the run")
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--export", nargs="+", metavar="FORMAT", help="such as torchscript onnx")
     args = parser.parse_args()
     logging.basicConfig(format="%(name)s: %(message)s")
     logging.getLogger("ckptmgr").setLevel(logging.INFO)
@@ -83,6 +84,9 @@ def main():
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
     scaler = torch.amp.GradScaler(device.type, growth_interval=100)
 
+    export = args.export and ExportConfig(
+        formats=args.export, inputs=images[:2], weights="ema", output_names=["logits", "denoised"]
+    )
     mgr = CheckpointManager(
         args.directory,
         model=model,
@@ -94,6 +98,7 @@ def main():
         args=args,
         keep=Keep(last=2, best=1, metric="val_loss"),
         async_save=True,
+        export=export,
     )
     for epoch in range(mgr.resume(), args.epochs):
         sampler.set_epoch(epoch)

@@ -1,13 +1,16 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.deploy.models import needs_onnx
 from tests.helpers import REPO
 from tests.s3_server import BUCKET, KEY, SECRET
 
 
+@needs_onnx
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, request, store):
     root, environment = str(tmp_path), dict(os.environ)
@@ -20,3 +23,9 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, request, store):
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Resumed {root}/demo-" in result.stdout
     assert result.stdout.count(": equal") == 6
+    assert re.findall(r"Exported \S+/(\S+), with error", result.stdout) == [
+        "model.pt",
+        "model.onnx",
+    ]
+    *_, trained, torchscript, onnx = re.findall(r"accuracy (\S+)", result.stdout)
+    assert trained == torchscript == onnx

@@ -1,0 +1,117 @@
+"""`cached_torchscript`: the compiled module for a checkpoint, built only when it has to be."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptmgr.deploy.copying import private_copy
+from ckptmgr.deploy.errors import ModelLoadError
+from ckptmgr.deploy.inputs import Inputs
+from ckptmgr.deploy.job import open_job
+from ckptmgr.deploy.manifest import MANIFEST, Destination
+from ckptmgr.deploy.pipeline import options_for, produce
+from ckptmgr.deploy.targets import torchscript
+from ckptmgr.deploy.toolchains import require
+from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
+from ckptmgr.export_settings import ExportConfig, Mode, Precision
+from ckptmgr.state.frozen import digest
+from ckptmgr.storage import Location
+from ckptmgr.weights import load_weights
+
+
+def cached_torchscript(
+    model: nn.Module,
+    checkpoint: Location,
+    inputs: object,
+    *,
+    directory: Location | None = None,
+    mode: Mode = "trace",
+    precision: Precision = "fp32",
+    device: str | torch.device = "cpu",
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    tolerance: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> torch.jit.ScriptModule:
+    """Return verified TorchScript of `model` with the checkpoint's weights. `model` is unchanged.
+
+    It is kept in `directory`, by default the checkpoint's location plus `.torchscript`. It is built
+    again if it is damaged, or if the weights, the model's code, the inputs' shapes, a setting or
+    torch's version has changed. `ExportConfig` describes the settings.
+    """
+    settings: dict[str, Any] = {
+        "inputs": inputs,
+        "mode": mode,
+        "precision": precision,
+        "device": device,
+        "dynamic_axes": dynamic_axes,
+        "tolerance": tolerance,
+    }
+    require(config := ExportConfig(formats=("torchscript",), **settings))
+    is_ours = not directory
+    directory = directory or f"{str(checkpoint).rstrip('/')}.torchscript"
+    cache, copy = Destination(directory, storage_options), private_copy(model)
+    options = options_for(str(checkpoint), directory, storage_options)
+    load_weights(copy, checkpoint, storage_options=options)
+    bound = Inputs(copy, config, options_for(config.inputs, directory, storage_options))
+    key = _key(copy, bound, config)
+    module: torch.jit.ScriptModule | None = _look_up(cache, key, is_ours)
+    if module is None:
+        with open_job(copy, bound, config) as job:
+            path, entry = produce(job, "torchscript", {"checkpoint": str(checkpoint), "key": key})
+            cache.publish(path, entry)
+            module = torchscript.load(path, entry)  # another process may replace the cached file
+    return module
+
+
+def _look_up(cache: Destination, key: str, is_ours: bool) -> Any:
+    try:
+        entries = cache.entries()
+    except (DamagedError, ConflictError) as error:
+        if isinstance(error, ConflictError) and not is_ours:
+            raise
+        log.warning("Rebuilding a damaged cache. %s", error)
+        cache.folder.delete(MANIFEST)
+        return None
+    try:
+        entry = entries.get("torchscript")
+        return cache.load(entry) if entry and entry["source"].get("key") == key else None
+    except (DamagedError, NotFoundError, ModelLoadError, KeyError) as error:
+        log.warning("Rebuilding a damaged cache. %s", error)
+        return None
+
+
+def _key(model: nn.Module, inputs: Inputs, config: ExportConfig) -> str:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    facts = [
+        torch.__version__,
+        config.model_dump(exclude={"inputs"}),
+        [(name, digest(tensor)) for name, tensor in tensors],
+        [(item.name, item.keyword, item.example.dtype, item.example.shape) for item in inputs],
+        [(name, type(part).__qualname__, _settings(part)) for name, part in model.named_modules()],
+        sorted(map(_source, {kind for part in model.modules() for kind in type(part).__mro__})),
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    """Return the attributes that a trace would fix, as far as they can be compared."""
+    values = {k: digest(v) or v for k, v in vars(module).items() if k != "training"}
+    return {name: value for name, value in values.items() if _is_simple(value)}
+
+
+def _is_simple(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_simple, value))
+    return isinstance(value, int | float | str)
+
+
+def _source(kind: type) -> str:
+    if not kind.__module__.startswith("torch."):
+        with suppress(OSError, TypeError):  # it is built in, or was typed at a prompt
+            return inspect.getsource(kind)
+    return ""

@@ -1,0 +1,136 @@
+"""A private, whole and unwrapped copy of a model, which an export may cast and run at will."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal, overload
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from ckptmgr.deploy.errors import failing_as
+from ckptmgr.errors import CheckpointError
+from ckptmgr.state.modules import bare
+from ckptmgr.state.spread import is_sharded
+
+_FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
+_DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")
+
+
+def takes_all_ranks(model: object) -> bool:
+    """Tell whether the model is sharded, so that every rank must help to copy it."""
+    parts = (*model.modules(), *model.parameters()) if isinstance(model, nn.Module) else ()
+    return any(is_sharded(part) or _is_a(part, _FSDP1, _FSDP2) for part in parts)
+
+
+def unfilled(model: nn.Module) -> list[str]:
+    """Return the names of the tensors that have no values yet."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return [name for name, tensor in tensors if is_lazy(tensor) or tensor.is_meta]
+
+
+@overload
+def private_copy(model: nn.Module, wanted: Literal[True] = True) -> nn.Module: ...
+@overload
+def private_copy(model: nn.Module, wanted: bool) -> nn.Module | None: ...
+def private_copy(model: nn.Module, wanted: bool = True) -> nn.Module | None:
+    """Return a copy on the CPU. Each rank of a sharded model must call this, `wanted` or not."""
+    if not isinstance(model, nn.Module):
+        raise CheckpointError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    with (
+        failing_as(CheckpointError, "Cannot copy the model to export it"),
+        _unsharded(model),
+        bare(model) as root,
+    ):
+        memo = _gather(root, wanted)
+        return _copy(root, memo) if wanted else None
+
+
+def _is_a(value: object, *names: str) -> bool:
+    """Go by name, because importing these classes takes seconds."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+@contextmanager
+def _unsharded(model: nn.Module) -> Iterator[None]:
+    """Give FSDP1 modules their own parameters, and FSDP2 modules their shards, for a moment."""
+    summoning: AbstractContextManager[object] = nullcontext()
+    part: Any
+    for part in model.modules():
+        if _is_a(part, _FSDP2):  # after a forward pass it may hold a low-precision copy
+            part.reshard()
+        elif _is_a(part, _FSDP1):
+            offload = part.compute_device.type != "cpu"
+            summoning = part.summon_full_params(model, writeback=False, offload_to_cpu=offload)
+    with summoning:
+        yield
+
+
+def _gather(root: nn.Module, wanted: bool) -> dict[int, Any]:
+    """Return whole copies of the parameters and buffers by id, as `deepcopy` remembers them."""
+    if names := unfilled(root):
+        raise CheckpointError(f"Cannot export the model, since {names[0]} has no values yet.")
+    memo: dict[int, Any] = {}
+    tensor: Any
+    for tensor in (*root.parameters(), *root.buffers()):
+        whole = tensor.detach()
+        if is_sharded(tensor):
+            whole = whole.to(tensor.device_mesh.device_type).full_tensor()
+        if wanted:
+            whole = whole.to("cpu", copy=True)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = nn.Parameter(whole, False) if is_parameter else whole
+    return memo
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets `deepcopy` take tensors that are part of a graph, such as `weight_norm`'s."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().to("cpu", copy=True)
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    parts = list(root.modules())
+    for part in parts:
+        for name, value in vars(part).items():
+            if name.endswith("_hooks") and isinstance(value, dict):
+                memo |= {id(hook): None for hook in value.values() if _is_distributed(hook)}
+            elif _is_a(value, "ProcessGroup", "DeviceMesh") or name.startswith("__composable_api"):
+                memo[id(value)] = None
+    # FSDP2 gives a module a class of its own, which refuses to be copied.
+    swapped = [part for part in parts if _is_a(part, _FSDP2)]
+    for part in swapped:
+        memo[id(part)] = object.__new__(type(part).__bases__[-1])
+    with _Detaching():
+        for part in swapped:
+            memo[id(part)].__setstate__(copy.deepcopy(part.__getstate__(), memo))
+        twin = copy.deepcopy(root, memo)
+        for part in twin.modules():
+            _tidy(vars(part), memo)
+    return twin
+
+
+def _is_distributed(hook: object) -> bool:
+    hook = getattr(hook, "hook", hook)  # torch wraps those of `load_state_dict`
+    function = getattr(hook, "func", hook)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+
+
+def _tidy(attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+    for name, value in list(attributes.items()):
+        if name.startswith(_DISTRIBUTED_ATTRIBUTES):
+            del attributes[name]
+        elif name.endswith("_hooks") and isinstance(value, dict):
+            for key in [key for key, hook in value.items() if hook is None]:
+                del value[key]
+        elif name == "forward" and hasattr(value, "_torchdynamo_orig_callable"):
+            # `model.forward = torch.compile(model.forward)` would still run the live model.
+            attributes[name] = copy.deepcopy(inspect.unwrap(value, stop=inspect.ismethod), memo)

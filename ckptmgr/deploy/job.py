@@ -1,0 +1,182 @@
+"""What the targets of one export share: the model, its answers and its captured graph."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckptmgr.deploy.child import Child
+from ckptmgr.deploy.errors import failing_as
+from ckptmgr.deploy.inputs import BATCH, DTYPES, Inputs, call
+from ckptmgr.deploy.outputs import flatten, plain_module
+from ckptmgr.errors import CheckpointError
+from ckptmgr.export_settings import ExportConfig
+from ckptmgr.state.rng import GlobalRngHolder
+
+Entry = dict[str, Any]
+"""What the manifest says of one artifact."""
+
+
+class Built(NamedTuple):
+    """An artifact on local disk, not yet checked. Its side files lie beside it."""
+
+    path: Path
+    details: Mapping[str, Any] = {}
+    packages: tuple[str, ...] = ()
+    """The tools whose versions matter to it."""
+
+
+class Probe(NamedTuple):
+    """Inputs, and what the eager model makes of them. All are on the CPU."""
+
+    sizes: Mapping[str, int]
+    inputs: list[torch.Tensor]
+    outputs: dict[str, torch.Tensor]
+
+
+class Job:
+    """One export of a private copy of the model."""
+
+    def __init__(self, model: nn.Module, inputs: Inputs, config: ExportConfig, root: Path) -> None:
+        self.model, self.inputs, self.config, self._root = model, inputs, config, root
+        self.child = Child()
+        self.device = torch.device(config.device)
+
+    def scratch(self) -> Path:
+        """Return a new folder that lasts as long as the job."""
+        return Path(tempfile.mkdtemp(dir=self._root))
+
+    def example(self) -> tuple[torch.Tensor, ...]:
+        """Return a copy of the example inputs, on the target device."""
+        return tuple(tensor.to(self.device, copy=True) for tensor in self.probes[0].inputs)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        """The example; fresh values, with every dynamic axis resized; and a batch of one."""
+        sizes, generator = self.inputs.sizes, torch.Generator().manual_seed(1)
+
+        def fresh(sizes: Mapping[str, int]) -> Probe:
+            return self._probe(sizes, [item.fresh(sizes, generator) for item in self.inputs])
+
+        def resize(probe: Probe, name: str, choices: list[int]) -> Probe:
+            low, high = self.inputs.ranges.get(name, (1, max(choices)))
+            failure = CheckpointError(f"The range of {name!r} leaves no other size to check.")
+            for size in (size for size in choices if low <= size <= high):
+                try:
+                    return fresh({**probe.sizes, name: size})
+                except CheckpointError as error:
+                    failure = error
+            raise failure
+
+        example = other = self._probe(sizes, [item.resized(sizes) for item in self.inputs])
+        for name, size in sizes.items():
+            # The model may have a limit or a stride, and a size of 1 may only broadcast.
+            choices = [n for n in (size + 1, size * 2, size - 1, size // 2) if n > 1]
+            # Axes of equal size would hide a graph that mixes them up.
+            other = resize(other, name, sorted(choices, key=[*other.sizes.values()].__contains__))
+        probes = [example, other if sizes else fresh(sizes)]
+        try:
+            single = resize(example, BATCH, [1]) if BATCH in sizes else None
+        except CheckpointError:  # the model itself takes no such batch
+            single = None
+        # Where `squeeze()` drops the batch axis, no graph can follow.
+        return [*probes, single] if single and _ranks(single) == _ranks(example) else probes
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        """What the artifacts call the outputs."""
+        own = list(self.probes[0].outputs)
+        names = list(self.config.output_names or own)
+        if len(names) != len(own):
+            raise CheckpointError(f"The outputs {own} need one name each, not {names}.")
+        if clashes := {*names} & {item.name for item in self.inputs}:
+            raise CheckpointError(
+                f"{min(clashes)!r} names an input and an output. Set input_names or output_names."
+            )
+        return names
+
+    @cached_property
+    def signature(self) -> dict[str, list[Entry]]:
+        """The inputs and outputs. A dynamic axis has its name in place of a size."""
+        inputs = [_describe(item.name, item.example, item.axes) for item in self.inputs]
+        outputs = []
+        for index, name in enumerate(self.output_names if self.inputs else ()):
+            tensors = [[*probe.outputs.values()][index] for probe in self.probes]
+            named = {tuple(p.sizes[axis] for p in self.probes): axis for axis in self.inputs.sizes}
+            series = enumerate(zip(*(tensor.shape for tensor in tensors), strict=False))
+            axes = {i: named.get(sizes, f"{name}_{i}") for i, sizes in series if len({*sizes}) > 1}
+            outputs.append(_describe(name, tensors[0], axes))
+        return {"inputs": inputs, "outputs": outputs}
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """The model as exporters should see it."""
+        return plain_module(self.model, self.inputs, self.output_names)
+
+    @cached_property
+    def program(self) -> "torch.export.ExportedProgram":
+        """The model as `torch.export` captures it."""
+        shapes = [dict.fromkeys(item.axes, torch.export.Dim.DYNAMIC) for item in self.inputs]
+        return torch.export.export(self.module, self.example(), dynamic_shapes=shapes, strict=False)
+
+    def _probe(self, sizes: Mapping[str, int], tensors: list[torch.Tensor]) -> Probe:
+        shapes = {item.name: tuple(item.shape(sizes)) for item in self.inputs}
+        advice = "Check inputs, precision and dynamic_axes."
+        with failing_as(CheckpointError, f"The model does not run on inputs {shapes}", advice):
+            copies = [tensor.to(self.device, copy=True) for tensor in tensors]
+            outputs = flatten(call(self.model, [item.keyword for item in self.inputs], copies))
+        return Probe(sizes, tensors, {k: v.to("cpu", copy=True) for k, v in outputs.items()})
+
+
+@contextmanager
+def open_job(model: nn.Module, inputs: Inputs, config: ExportConfig) -> Iterator[Job]:
+    """Cast a private copy, and try it on the inputs. On leaving, the process is as it was found."""
+    device = torch.device(config.device)
+    with ExitStack() as stack:
+        streams = GlobalRngHolder(lambda: device if device.type == "cuda" else None)
+        stack.callback(streams.prepare(streams.capture(), {}))
+        # The fused attention kernel has no counterpart in any target.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        # Exporters warn of what may go wrong, and the parity check finds out whether it has.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        with failing_as(CheckpointError, f"Cannot cast the model to {config.precision}, {device}"):
+            _cast(model, device, DTYPES[config.precision])
+        root = stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptmgr-export-"))
+        job = Job(model, inputs, config, Path(root))
+        stack.callback(job.child.stop)
+        _ = job.signature  # a model that does not run is the fault of no one format
+        yield job
+
+
+def _cast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    model._apply(convert)  # `to` would make complex tensors real
+    for part in model.modules():
+        loose = {k: convert(v) for k, v in vars(part).items() if isinstance(v, torch.Tensor)}
+        vars(part).update(loose)
+    model.eval()
+
+
+def _ranks(probe: Probe) -> list[int]:
+    return [tensor.ndim for tensor in probe.outputs.values()]
+
+
+def _describe(name: str, tensor: torch.Tensor, axes: Mapping[int, str]) -> Entry:
+    shape = [axes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+    return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}

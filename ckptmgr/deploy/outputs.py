@@ -1,0 +1,69 @@
+"""A model's outputs as named tensors, and the plain module that exporters are shown."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptmgr.deploy.inputs import Inputs, call
+from ckptmgr.errors import CheckpointError
+
+
+def flatten(output: object) -> dict[str, torch.Tensor]:
+    """Return the tensors in what a model returned, by key or position. `None` is left out."""
+    leaves = list(_leaves(output, ()))
+    named = {"_".join(path) or "output": tensor for path, tensor in leaves}
+    if not 0 < len(named) == len(leaves):
+        raise CheckpointError("The model must return one or more tensors, under distinct names.")
+    return {f"output_{k}" if k[0].isdigit() else k: tensor for k, tensor in named.items()}
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value._asdict() if hasattr(value, "_asdict") else None
+
+
+def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif (fields := _fields(value)) is not None or isinstance(value, list | tuple):
+        for key, item in enumerate(value) if fields is None else fields.items():
+            yield from _leaves(item, (*path, str(key)))
+    elif value is not None:
+        raise CheckpointError(
+            f"The model's output {'.'.join(path)} is a {type(value).__name__}, and an artifact "
+            "returns only tensors. Turn it off, or wrap the model in a module that drops it."
+        )
+
+
+def plain_module(model: nn.Module, inputs: Inputs, output_names: Sequence[str]) -> nn.Module:
+    """Wrap `model` to take just `inputs`, and to return a tensor, a flat tuple or a flat dict."""
+    names, keywords = [item.name for item in inputs], [item.keyword for item in inputs]
+
+    class Exported(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *tensors: torch.Tensor) -> Any:
+            output = call(self.model, keywords, tensors)
+            if isinstance(output, torch.Tensor):
+                return output
+            values = tuple(flatten(output).values())
+            if isinstance(output, list | tuple):
+                return values
+            return dict(zip(output_names, values, strict=True))
+
+    # Exporters name an artifact's inputs after this.
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *names)])
+    vars(Exported.forward)["__signature__"] = signature
+    wrapper = Exported()
+    wrapper.training = False
+    return wrapper

@@ -1,0 +1,171 @@
+"""`export`: for each format, build, check and publish."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.deploy.copying import private_copy, takes_all_ranks, unfilled
+from ckptmgr.deploy.errors import ConversionError, ExportError, failing_as
+from ckptmgr.deploy.inputs import Inputs
+from ckptmgr.deploy.job import Built, Entry, Job, open_job
+from ckptmgr.deploy.manifest import Artifact, Destination
+from ckptmgr.deploy.targets import TARGETS
+from ckptmgr.deploy.toolchains import require, versions
+from ckptmgr.errors import CheckpointError, log
+from ckptmgr.export_settings import ExportConfig, Format, Mode, Precision
+from ckptmgr.ranks import Team
+from ckptmgr.secrets import mask_urls
+from ckptmgr.storage import Location, protocol_of
+from ckptmgr.versions import library_versions
+
+Source = Mapping[str, str | None]
+"""Where the weights came from, as the manifest records it."""
+
+
+def export(
+    model: nn.Module,
+    inputs: object,
+    directory: Location,
+    *,
+    formats: Sequence[Format],
+    precision: Precision = "fp32",
+    device: str | torch.device = "cpu",
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    axis_ranges: Mapping[str, tuple[int, int]] | None = None,
+    tolerance: float | None = None,
+    mode: Mode = "trace",
+    opset: int = 18,
+    tvm_compile: bool = True,
+    checkpoint: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Artifact]:
+    """Write `model` to `directory` in each format, and return the artifacts by format.
+
+    Each is run in a child process and compared with the model before it is published. The model
+    is left as it was. `ExportConfig` describes the settings. `checkpoint` is only recorded in the
+    manifest, as the source of the weights.
+
+    Only this process takes part, unless the model is sharded: then every rank must call this, and
+    rank 0 writes.
+
+    Raises:
+        ExportError: If a format cannot be made or does not match. The others are still published.
+    """
+    settings: dict[str, Any] = {
+        "formats": formats,
+        "inputs": inputs,
+        "precision": precision,
+        "device": device,
+        "input_names": input_names,
+        "output_names": output_names,
+        "dynamic_axes": dynamic_axes,
+        "axis_ranges": axis_ranges,
+        "tolerance": tolerance,
+        "mode": mode,
+        "opset": opset,
+        "tvm_compile": tvm_compile,
+    }
+    config, destination = ExportConfig(**settings), Destination(directory, storage_options)
+    require(config)
+    is_solo = not takes_all_ranks(model)
+    team = Team(None, is_solo, CheckpointConfig(directory=destination.folder.url))
+
+    def prepare(copy: nn.Module) -> tuple[Inputs, Source]:
+        bound = Inputs(copy, config, options_for(config.inputs, directory, storage_options))
+        return bound, {"checkpoint": None if checkpoint is None else str(checkpoint)}
+
+    return export_on_main(team, "export()", model, config, destination, prepare)
+
+
+def options_for(
+    location: object, directory: Location, options: Mapping[str, Any] | None
+) -> Mapping[str, Any] | None:
+    """Return `options`, unless they are for `directory` and `location` is on another store."""
+    if isinstance(location, str) and protocol_of(directory) in ("file", protocol_of(location)):
+        return options
+    return None
+
+
+def rehearse(model: nn.Module, inputs: Inputs, config: ExportConfig) -> None:
+    """Run a copy of the model as an export would, to find what is wrong with the settings."""
+    if inputs and not takes_all_ranks(model) and not unfilled(model):
+        with open_job(private_copy(model), inputs, config):
+            pass
+
+
+def export_on_main(
+    team: Team,
+    call: str,
+    model: nn.Module,
+    config: ExportConfig,
+    destination: Destination,
+    prepare: Callable[[nn.Module], tuple[Inputs, Source]],
+) -> dict[str, Artifact]:
+    """Export on rank 0, which may `prepare` its copy first. Every rank gets the outcome."""
+
+    def work() -> dict[str, Artifact] | None:
+        copy = private_copy(model, wanted=team.rank == 0)
+        return None if copy is None else _export_copy(copy, *prepare(copy), config, destination)
+
+    try:
+        artifacts = team.agree(call, work)[0]
+    except ExportError as error:
+        error.artifacts = {name: destination.lend(a) for name, a in error.artifacts.items()}
+        raise
+    return {name: destination.lend(artifact) for name, artifact in artifacts.items()}
+
+
+def _export_copy(
+    model: nn.Module, inputs: Inputs, source: Source, config: ExportConfig, destination: Destination
+) -> dict[str, Artifact]:
+    """Export each format. One that fails does not hold back the others."""
+    artifacts: dict[str, Artifact] = {}
+    failures: dict[str, CheckpointError] = {}
+    destination.entries()  # a folder that cannot be used should say so before the work
+    with open_job(model, inputs, config) as job:
+        job.child.start()
+        for name in config.formats:
+            try:
+                artifacts[name] = artifact = destination.publish(*produce(job, name, source))
+            except CheckpointError as error:
+                failures[name] = error
+                continue
+            if artifact.verified:
+                log.info("Exported %s, with error at most %.2g", artifact.path, artifact.max_error)
+            else:
+                log.warning("Exported %s unverified, since %s", artifact.path, artifact.reason)
+    if not failures:
+        return artifacts
+    first = next(iter(failures.values()))
+    lines = [f"Did not publish {name}. {error}" for name, error in failures.items()]
+    lines += [f"Published {artifact.path}." for artifact in artifacts.values()]
+    failure = (type(first) if isinstance(first, ExportError) else ExportError)("\n".join(lines))
+    failure.artifacts = artifacts
+    raise failure from first
+
+
+def produce(
+    job: Job, format: Format, source: Source, build: Callable[[Job], Built] | None = None
+) -> tuple[Path, Entry]:
+    """Build one artifact on local disk and check it. Return it, with its entry for the manifest."""
+    target = TARGETS[format]
+    with failing_as(ConversionError, f"Cannot convert the model to {format}"):
+        built = (build or target.build)(job)
+    entry = {
+        "format": format,
+        "source": {key: value and mask_urls(value) for key, value in source.items()},
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "precision": job.config.precision,
+        "device": job.config.device,
+        **job.signature,
+        **built.details,
+        "versions": library_versions() | versions(*built.packages),
+    }
+    return built.path, entry | target.verify(job, built.path, entry)

@@ -1,0 +1,30 @@
+"""One module for each format. Each imports its toolchain only when it is used."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from ckptmgr.deploy.job import Built, Entry, Job
+from ckptmgr.deploy.targets import onnx, pt2, safetensors, tensorrt, torchscript, tvm
+
+
+class Target(Protocol):
+    """What those modules have in common."""
+
+    def build(self, job: Job) -> Built:
+        """Write the artifact into a scratch folder of its own."""
+
+    def verify(self, job: Job, path: Path, entry: Entry) -> Entry:
+        """Return `verified`, `max_error` and how they were found, or raise `ParityError`."""
+
+    def load(self, path: Path, entry: Entry) -> Any:
+        """Return what a user runs. It must outlive the files."""
+
+
+TARGETS: dict[str, Target] = {
+    "torchscript": torchscript,
+    "onnx": onnx,
+    "pt2": pt2,
+    "tensorrt": tensorrt,
+    "tvm": tvm,
+    "safetensors": safetensors,
+}

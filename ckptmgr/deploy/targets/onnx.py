@@ -1,0 +1,124 @@
+"""ONNX, checked in onnxruntime."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptmgr.deploy import parity
+from ckptmgr.deploy.errors import ConversionError
+from ckptmgr.deploy.job import Built, Entry, Job
+from ckptmgr.deploy.targets.torchscript import is_scripted, trace
+from ckptmgr.deploy.toolchains import require_modules
+
+PACKAGES = ("onnx", "onnxscript")
+_FIRST_DYNAMO_OPSET = 18
+
+
+def build(job: Job) -> Built:
+    """Write `model.onnx`. Weights that do not fit in it go into one side file."""
+    import onnx_ir
+
+    opset, path = job.config.opset, job.scratch() / "model.onnx"
+    (_trace if opset < _FIRST_DYNAMO_OPSET or is_scripted(job) else _capture)(job, path)
+    model = onnx_ir.load(path)
+    if (written := model.opset_imports.get("")) != opset:
+        raise ConversionError(
+            f"The exporter cannot write this model in opset {opset}, and wrote {written} instead. "
+            "Ask for that."
+        )
+    if len([*path.parent.iterdir()]) > 1:
+        # With a name of its own, the side file can be published beside an earlier export's.
+        path = job.scratch() / path.name
+        onnx_ir.save(model, path, external_data=f"{path.name}.{secrets.token_hex(8)}.data")
+    return Built(path, {"opset": opset}, (*PACKAGES, "onnxruntime", "onnxruntime-gpu"))
+
+
+def _names(job: Job) -> dict[str, Any]:
+    inputs = [item.name for item in job.inputs]
+    return {"input_names": inputs, "output_names": job.output_names}
+
+
+def _capture(job: Job, path: Path) -> None:
+    shapes = tuple(dict(item.axes) for item in job.inputs)
+    program = torch.onnx.export(
+        job.program,
+        dynamo=True,
+        opset_version=job.config.opset,
+        dynamic_shapes=shapes,
+        verbose=False,
+        **_names(job),
+    )
+    assert program is not None
+    _narrow_outputs(program.model.graph, job)
+    program.save(path)
+
+
+def _narrow_outputs(graph: Any, job: Job) -> None:
+    """Cast back what the exporter leaves in fp32, as it does a half-precision sum."""
+    import onnx_ir as ir
+
+    narrow = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
+    for index, tensor in enumerate(job.probes[0].outputs.values()):
+        wide, dtype = graph.outputs[index], narrow.get(tensor.dtype)
+        if dtype is not None and wide.dtype != dtype:
+            output = ir.Value(name=wide.name, shape=wide.shape, type=ir.TensorType(dtype))
+            wide.name += ".fp32"
+            graph.append(ir.node("Cast", [wide], {"to": int(dtype)}, outputs=[output]))
+            graph.outputs[index] = output
+
+
+def _trace(job: Job, path: Path) -> None:
+    axes = {
+        item["name"]: {i: size for i, size in enumerate(item["shape"]) if isinstance(size, str)}
+        for item in (*job.signature["inputs"], *job.signature["outputs"])
+    }
+    torch.onnx.export(
+        trace(job) if is_scripted(job) else job.module,
+        job.example(),
+        str(path),
+        dynamo=False,
+        opset_version=job.config.opset,
+        dynamic_axes=axes,
+        **_names(job),
+    )
+
+
+def verify(job: Job, path: Path, entry: Entry) -> Entry:
+    """Compare it with the model, on CUDA if onnxruntime has it."""
+    return parity.check(job, path, entry, load, _run, on_gpu=_has_cuda())
+
+
+def load(path: Path, entry: Entry) -> Any:
+    """Return an `InferenceSession`."""
+    require_modules("onnx", "onnxruntime")
+    import onnxruntime
+
+    gpu = "CUDAExecutionProvider", {"device_id": torch.device(entry["device"]).index or 0}
+    providers = [*([gpu] if _has_cuda() else []), "CPUExecutionProvider"]
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors
+    return onnxruntime.InferenceSession(path, options, providers)
+
+
+def infer(
+    session: Any, feed: dict[str, torch.Tensor], outputs: Sequence[str]
+) -> list[torch.Tensor]:
+    """Run a session on tensors. An exporter may have dropped an input that the model ignores."""
+    arrays = {item.name: feed[item.name].numpy(force=True) for item in session.get_inputs()}
+    return [torch.from_numpy(array) for array in session.run(outputs, arrays)]
+
+
+def _has_cuda() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    import onnxruntime
+
+    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+
+def _run(session: Any, entry: Entry, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    feed = {item["name"]: tensor for item, tensor in zip(entry["inputs"], tensors, strict=True)}
+    return infer(session, feed, [item["name"] for item in entry["outputs"]])

@@ -1,0 +1,40 @@
+"""A `torch.export` program."""
+
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptmgr.deploy import parity
+from ckptmgr.deploy.job import Built, Entry, Job
+
+
+def build(job: Job) -> Built:
+    """Write `model.pt2`."""
+    torch.export.save(job.program, path := job.scratch() / "model.pt2")
+    return Built(path)
+
+
+def verify(job: Job, path: Path, entry: Entry) -> Entry:
+    """Compare it with the model."""
+    return parity.check(job, path, entry, load)
+
+
+def load(path: Path, entry: Entry) -> Any:
+    """Return the program's module, which takes its inputs by name too."""
+    module, names = read(path).module(), [item["name"] for item in entry["inputs"]]
+    module.register_forward_pre_hook(partial(_by_position, names), prepend=True, with_kwargs=True)
+    return module
+
+
+def read(path: Path) -> "torch.export.ExportedProgram":
+    """Return the program in a file."""
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        return torch.export.load(file)
+
+
+def _by_position(names: list[str], module: object, args: Any, kwargs: dict[str, Any]) -> Any:
+    rest = names[len(args) :]
+    return ((*args, *map(kwargs.get, rest)), {}) if kwargs.keys() == {*rest} else None

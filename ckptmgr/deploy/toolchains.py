@@ -1,0 +1,62 @@
+"""What each format needs from this machine."""
+
+import shutil
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+
+import torch
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.export_settings import ExportConfig
+
+# Later releases of apache-tvm-ffi crash when TVM 0.27 saves its IR.
+_TVM = "'apache-tvm>=0.27,<0.28' 'apache-tvm-ffi<0.1.15'"
+_PACKAGES = {"tvm": _TVM, "tensorrt_rtx": "tensorrt-rtx"}
+_COMMON_OPSET = 18  # every supported release has it
+_MODULES = {
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "tensorrt": ["onnx", "onnxscript"],
+    "tvm": ["tvm", "onnx", "onnxscript", "onnxruntime"],
+}
+
+
+def require(config: ExportConfig) -> None:
+    """Raise unless this machine can make every format, and say what to install."""
+    for name in config.formats:
+        modules = _MODULES.get(name, []) + ([tensorrt_module()] if name == "tensorrt" else [])
+        require_modules(name, *modules)
+    if {"onnx", "tensorrt"} & {*config.formats} and config.opset > _COMMON_OPSET:
+        from onnx.defs import onnx_opset_version
+
+        if config.opset > (newest := onnx_opset_version()):
+            raise CheckpointError(f"This onnx has no opset {config.opset}. Its last is {newest}.")
+    is_compiled = "tvm" in config.formats and config.tvm_compile
+    if is_compiled and not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
+        raise CheckpointError("TVM needs a C++ compiler to link its library. Install g++ or clang.")
+    device = torch.device(config.device)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise CheckpointError(f"Cannot export for {device}: torch sees {count} GPUs here.")
+
+
+def require_modules(format: str, *modules: str) -> None:
+    """Raise unless the modules are installed."""
+    if lacking := [_PACKAGES.get(name, name) for name in modules if not find_spec(name)]:
+        raise CheckpointError(
+            f"The {format} format needs packages that are not installed. Run: "
+            f"pip install {' '.join(lacking)}"
+        )
+
+
+def tensorrt_module() -> str:
+    """Return which TensorRT to build with. Only TensorRT-RTX builds without a GPU."""
+    return "tensorrt" if find_spec("tensorrt") and torch.cuda.is_available() else "tensorrt_rtx"
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """Return the versions of those packages that are installed."""
+    found = {}
+    for package in packages:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.catalog.listing import Listed
+from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.errors import CheckpointError, NotFoundError, log
 from ckptmgr.foreign import open_source
 from ckptmgr.run import Run
@@ -14,8 +15,6 @@ from ckptmgr.state.holder import listing
 from ckptmgr.storage import Folder, Location, open_folder, open_parent, same_folder
 
 Source = int | CheckpointInfo | Location | None
-
-_OTHER_TOOLS = (".ckpt", ".pth.tar", "ckpt.pt")
 
 
 class Place(NamedTuple):
@@ -61,7 +60,7 @@ def choose(run: Run, listings: Listings, source: Source) -> Choice:
     if source is None or source == "":
         named = names.named({name for files in listings.values() for name in files})
         if not copies:  # another tool's run must not be started over in silence either
-            named += sorted(n for n in run.history.folder.sizes() if n.endswith(_OTHER_TOOLS))
+            named += other_checkpoints(run.history.folder.items())
         if named and not copies:
             log.warning(
                 "%s holds %s but no numbered checkpoint, so this is a new run. To go on from one, "

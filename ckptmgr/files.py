@@ -1,7 +1,9 @@
 """`save` and `load`: atomic, verified stand-ins for `torch.save` and `torch.load`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+import torch
 
 from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.metadata import Metadata
@@ -14,8 +16,40 @@ from ckptmgr.state.holder import listing
 from ckptmgr.state.outline import read
 from ckptmgr.state.pickling import pickle_data
 from ckptmgr.state.plain import revive, to_plain
+from ckptmgr.state.spread import Spread
+from ckptmgr.state.tensors import Handling
 from ckptmgr.storage import Location, open_parent
 from ckptmgr.versions import library_versions
+
+
+class Saving:
+    """One file that is ready to be written. With `gather`, `obj` may hold `Spread`s."""
+
+    def __init__(
+        self,
+        obj: Any,
+        location: Location,
+        options: Mapping[str, Any] | None = None,
+        *,
+        pool: BufferPool | None = None,
+        metadata: Metadata | None = None,
+        gather: Callable[[Spread], torch.Tensor] | None = None,
+    ) -> None:
+        self._folder, self._name = open_parent(location, options)
+        data, notes = to_plain(obj, "obj", {} if gather else None)
+        records, allocator = pickle_data(data, Handling(gather=gather))
+        if notes:
+            records.append(pickle_data(notes).records[0]._replace(name=TYPES))
+        metadata = metadata or Metadata(versions=library_versions())
+        self.writer = ArchiveWriter(
+            records, metadata, self._folder, pool or BufferPool(), allocator
+        )
+
+    def write(self) -> None:
+        """Write it, in one step over any earlier file."""
+        with self._folder.create(self._name, self.writer.size) as upload:
+            self.writer.write(upload)
+            upload.commit(replace=True)
 
 
 def save(obj: Any, location: Location, *, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -27,16 +61,7 @@ def save(obj: Any, location: Location, *, storage_options: Mapping[str, Any] | N
     Raises:
         CheckpointError: If `obj` holds something that is not plain data; it names the key path.
     """
-    folder, name = open_parent(location, storage_options)
-    data, notes = to_plain(obj, "obj")
-    records, allocator = pickle_data(data)
-    if notes:
-        records.append(pickle_data(notes).records[0]._replace(name=TYPES))
-    metadata = Metadata(versions=library_versions())
-    writer = ArchiveWriter(records, metadata, folder, BufferPool(), allocator)
-    with folder.create(name, writer.size) as upload:
-        writer.write(upload)
-        upload.commit(replace=True)
+    Saving(obj, location, storage_options).write()
 
 
 def load(

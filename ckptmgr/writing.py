@@ -151,10 +151,8 @@ class Write:
         """Copy the state if the save is to go on in the background, and tell whether it is."""
         if not self.run.config.async_save:
             return False
-        if self.pool.can_hold(writer.size):
-            writer.snapshot()
+        if writer.try_snapshot():
             return True
-        self.pool.clear()
         self.warn("Host memory cannot hold a copy of the state, so saving blocks.")
         return False
 

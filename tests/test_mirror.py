@@ -19,7 +19,7 @@ class Link:
         self.is_down, self.commits = False, []
         self.entered, self.clear = threading.Event(), threading.Event()
         self.clear.set()
-        for name in ("sizes", "open", "create", "delete", "move"):
+        for name in ("items", "open", "create", "delete", "move"):
             guarded = self._guard(name, getattr(local.LocalFolder, name))
             monkeypatch.setattr(local.LocalFolder, name, guarded)
 

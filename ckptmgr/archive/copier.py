@@ -1,4 +1,4 @@
-"""Copies one of our files to another store, checking every byte on the way."""
+"""Passes over every byte of a file: to check it, or to copy it to another store."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +10,11 @@ from ckptmgr.archive import zipformat
 from ckptmgr.archive.buffers import allocate_staging
 from ckptmgr.archive.reader import ArchiveReader
 from ckptmgr.errors import DamagedError
-from ckptmgr.storage import Folder, Upload
+from ckptmgr.storage import Folder, Reader, Upload
 from ckptmgr.threads import run_parallel
+
+Sink = Callable[[memoryview, int], object]
+"""Is shown each chunk with its offset, on any thread."""
 
 
 def copy_verified(
@@ -21,9 +24,25 @@ def copy_verified(
 
     `after_chunk` may raise to stop the copy.
     """
-    expected, chunk_size = _whole_crc(source.entries), target.chunk_size(source.size)
-    chunks = range(0, source.size, chunk_size)
-    workers = min(target.workers, len(chunks))
+
+    def write(view: memoryview, offset: int) -> None:
+        upload.write(view, offset)
+        after_chunk()
+
+    check_whole(source, target, write)
+
+
+def check_whole(source: ArchiveReader, target: Folder, sink: Sink) -> None:
+    """Read one of our files through, and raise `DamagedError` if any byte is not as written."""
+    if expected_crc(source) != read_through(source.file, target, sink):
+        raise DamagedError("its bytes do not match its checksums")
+
+
+def read_through(file: Reader, target: Folder, sink: Sink) -> int:
+    """Show `sink` a file in the chunks that `target` likes, and return its CRC-32."""
+    chunk_size = target.chunk_size(file.size)
+    chunks = range(0, file.size, chunk_size)
+    workers = min(target.workers, len(chunks) or 1)
     crcs: dict[int, tuple[int, int]] = {}
     buffers: SimpleQueue[memoryview] = SimpleQueue()
     for _ in range(workers):
@@ -32,27 +51,30 @@ def copy_verified(
     def relay(offset: int) -> None:
         buffer = buffers.get()
         try:
-            source.file.read_into(view := buffer[: source.size - offset], offset)
+            file.read_into(view := buffer[: file.size - offset], offset)
             crcs[offset] = crc32(view), len(view)
-            upload.write(view, offset)
+            sink(view, offset)
         finally:
             buffers.put(buffer)
-        after_chunk()
 
     run_parallel((partial(relay, offset) for offset in chunks), workers)
     found = 0
     for offset in chunks:
         found = crc32_combine(found, *crcs[offset])
-    if found != expected:
-        raise DamagedError("its bytes do not match its checksums")
+    return found
 
 
-def _whole_crc(entries: list[zipformat.Entry]) -> int:
-    """Return the CRC-32 of the file that our writer makes of records with these CRCs."""
-    crc = end = 0
+def expected_crc(source: ArchiveReader) -> int | None:
+    """Return the CRC-32 of the file that our writer makes of these records, if it made this one."""
+    if source.metadata is None:
+        return None
+    entries, crc, end = source.entries, 0, 0
     for entry in entries:
+        if entry.offset != end or entry.method != zipformat.STORED:  # it has been zipped again
+            return None
         crc = crc32(zipformat.local_header(entry.name, entry.offset), crc)
         crc = crc32_combine(crc, entry.crc, entry.size)
         crc = crc32(zipformat.descriptor(entry.size, entry.crc), crc)
         end = zipformat.data_offset(entry.name, entry.offset) + entry.size
-    return crc32(zipformat.directory(entries, end + zipformat.DESCRIPTOR_SIZE), crc)
+        end += zipformat.DESCRIPTOR_SIZE
+    return crc32(zipformat.directory(entries, end), crc)

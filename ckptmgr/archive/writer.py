@@ -96,6 +96,14 @@ class ArchiveWriter:
         self._snapshot: dict[int, memoryview] = {}
         self._crcs = [0] * len(self._records)
 
+    def try_snapshot(self) -> bool:
+        """Take a `snapshot` if host memory can hold it, and tell whether it could."""
+        if has_room := self._pool.can_hold(self.size):
+            self.snapshot()
+        else:
+            self._pool.clear()
+        return has_room
+
     def snapshot(self) -> None:
         """Copy every chunk now, so that `write` no longer depends on the records' sources."""
 

@@ -11,6 +11,7 @@ from typing import Any
 from ckptmgr.archive.reader import damaged
 from ckptmgr.archive.sniffing import HEAD_BYTES, format_of, read_bytes, short_digest
 from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.others import SUFFIXES, other_checkpoints
 from ckptmgr.errors import CheckpointError, NotFoundError, StorageError
 from ckptmgr.foreign import dcp_format
 from ckptmgr.foreign.safetensors_format import open_safetensors
@@ -18,7 +19,7 @@ from ckptmgr.foreign.source import OpenFile, Source, is_plain_name
 from ckptmgr.foreign.torch_format import open_legacy, open_zip
 from ckptmgr.state.holder import listing
 from ckptmgr.state.outline import read
-from ckptmgr.storage import Folder, Location, open_folder, open_parent, protocol_of
+from ckptmgr.storage import Folder, Item, Location, open_folder, open_parent, protocol_of
 from ckptmgr.threads import run_parallel
 
 TRAINER_STATE = "trainer_state"
@@ -39,7 +40,6 @@ _PARTS = {
     r"(?:rng_state|random_states)(_\d+)\.(?:pth|pkl)": r"rng_state\1",
     r"(custom_checkpoint_\d+)\.pkl": r"\1",
 }
-_SUFFIXES = (".pth", ".pt", ".ckpt", ".pth.tar", ".safetensors")
 _MOST_SNIFFED = 200
 
 
@@ -71,7 +71,7 @@ class _Opener:
             parent, name = open_parent(location, options)
         except CheckpointError:  # it has no name, as "run/" and a bucket have none
             folder = open_folder(location, options)
-            return self._folder(folder, folder.sizes())
+            return self._folder(folder, folder.items(), options)
         try:
             file = self._open(parent, name)
         except (NotFoundError, StorageError) as error:
@@ -81,9 +81,9 @@ class _Opener:
             if not (is_folder or may_be):
                 raise
             folder = open_folder(location, options)
-            if not ((sizes := folder.sizes()) or is_folder):
+            if not ((items := folder.items()) or is_folder):
                 raise
-            return self._folder(folder, sizes)
+            return self._folder(folder, items, options)
         return self._file(file)
 
     def _open(self, folder: Folder, name: str) -> OpenFile:
@@ -113,9 +113,15 @@ class _Opener:
         header = {key: text for part in parts for key, text in part.header.items()}
         return replace(_joined(index.location, parts[0].format, outline, parts), header=header)
 
-    def _folder(self, folder: Folder, sizes: dict[str, int]) -> Source:
+    def _folder(
+        self, folder: Folder, items: dict[str, Item], options: Mapping[str, Any] | None
+    ) -> Source:
+        sizes = {name: item.size for name, item in items.items() if not item.is_folder}
+        subfolders = [name for name in other_checkpoints(items) if name not in sizes]
         if self._newest and (numbered := names.numbered(sizes)):
             return self._file(self._open(folder, numbered[-1][1]))
+        if self._newest and subfolders:  # as Trainer and accelerate lay a run out
+            return self.any(folder.locate(subfolders[-1]), options)
         if dcp_format.INDEX in sizes:
             return dcp_format.open_dcp(folder, sizes, self._trust)
         if any(name.endswith(".distcp") for name in sizes):
@@ -126,7 +132,7 @@ class _Opener:
         if not found:
             raise NotFoundError(
                 f"{folder.url} is a folder with no checkpoint in it (its files: "
-                f"{listing(sorted(sizes)) or 'none'}). Name a checkpoint's own file or folder, "
+                f"{listing(sorted(items)) or 'none'}). Name a checkpoint's own file or folder, "
                 "such as Trainer's checkpoint-500."
             )
         if len(found) > 1:
@@ -178,7 +184,7 @@ def _candidates(folder: Folder, sizes: dict[str, int]) -> list[str]:
     files = [name for name in sizes if not name.startswith(".") and name != "training_args.bin"]
     if indexes := [name for name in files if name.endswith(".index.json")]:
         return sorted(indexes)
-    found = [name for name in files if name.endswith(_SUFFIXES)]
+    found = [name for name in files if name.endswith(SUFFIXES)]
 
     def sniff(name: str) -> None:
         with folder.open(name) as file:
@@ -187,6 +193,6 @@ def _candidates(folder: Folder, sizes: dict[str, int]) -> list[str]:
         if kind in ("legacy", "safetensors") or (kind == "zip" and b"/data" in head):
             found.append(name)
 
-    others = [name for name in files if not name.endswith(_SUFFIXES)][:_MOST_SNIFFED]
+    others = [name for name in files if not name.endswith(SUFFIXES)][:_MOST_SNIFFED]
     run_parallel((partial(sniff, name) for name in others), folder.workers)
     return sorted(found)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.storage.base import Folder, Reader, Upload
+from ckptmgr.storage.base import Folder, Item, Reader, Upload
 from ckptmgr.storage.local import LocalFolder
 
 __all__ = [
     "Folder",
+    "Item",
     "Location",
     "Reader",
     "Upload",

@@ -5,13 +5,22 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from datetime import datetime
+from typing import NamedTuple, Protocol
 
 from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
 
 MIB = 1 << 20
 STALE_AFTER_S = 3600.0
 """An upload that has made no progress for this long has no live job behind it."""
+
+
+class Item(NamedTuple):
+    """A file or subfolder in a listing. Not every store says when a file was written."""
+
+    size: int = 0
+    time: datetime | None = None
+    is_folder: bool = False
 
 
 class Reader(Protocol):
@@ -56,9 +65,13 @@ class Folder(ABC):
         """Return how many bytes to transfer at a time: a power of two."""
         return 8 * MIB
 
-    @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """Return each file's size by name. Only a missing folder counts as empty."""
+        """Return each file's size by name."""
+        return {name: item.size for name, item in self.items().items() if not item.is_folder}
+
+    @abstractmethod
+    def items(self) -> dict[str, Item]:
+        """Return its files and subfolders by name. Only a missing folder counts as empty."""
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Reader]:

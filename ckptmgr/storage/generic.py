@@ -13,6 +13,7 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.storage.base import (
     STALE_AFTER_S,
     Folder,
+    Item,
     machine_of,
     missing,
     reporting,
@@ -35,15 +36,19 @@ class GenericFolder(Folder):
         """Return a path as the filesystem spells it."""
         return posixpath.join(self._root, *names)
 
-    def sizes(self) -> dict[str, int]:
+    def items(self) -> dict[str, Item]:
         with reporting("list", self.url):
             self.fs.invalidate_cache()
             try:
                 entries = self.fs.ls(self._root, detail=True)
             except FileNotFoundError:
                 return {}
-            files = (entry for entry in entries if entry["type"] != "directory")
-            return {posixpath.basename(entry["name"]): entry["size"] for entry in files}
+            return {
+                posixpath.basename(entry["name"].rstrip("/")): Item(
+                    entry["size"] or 0, is_folder=entry["type"] == "directory"
+                )
+                for entry in entries
+            }
 
     @contextmanager
     def open(self, name: str) -> Iterator["_Reader"]:

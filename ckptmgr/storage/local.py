@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ckptmgr.errors import StorageError
 from ckptmgr.storage.base import (
     STALE_AFTER_S,
     Folder,
+    Item,
     machine_of,
     missing,
     reporting,
@@ -32,8 +34,8 @@ class LocalFolder(Folder):
 
     workers = 8
 
-    def sizes(self) -> dict[str, int]:
-        sizes = {}
+    def items(self) -> dict[str, Item]:
+        items = {}
         with reporting("list", self.url):
             try:
                 entries = list(os.scandir(self.url))
@@ -42,9 +44,10 @@ class LocalFolder(Folder):
                 return {}
             for entry in entries:
                 with suppress(FileNotFoundError):  # deleted since the listing
-                    if not entry.is_dir():
-                        sizes[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size
-        return sizes
+                    status = entry.stat(follow_symlinks=entry.is_file())
+                    written = datetime.fromtimestamp(status.st_mtime, UTC)
+                    items[entry.name] = Item(status.st_size, written, entry.is_dir())
+        return items
 
     @contextmanager
     def open(self, name: str) -> Iterator["_Reader"]:

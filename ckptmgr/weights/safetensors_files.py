@@ -127,10 +127,13 @@ def _why_unfit(key: object, value: object) -> str | None:
     return why_unsavable(value)
 
 
-def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:
-    host = compact_on_host(tensor).view(-1)
-    cast = host.to(dtype)
-    if dtype != host.dtype and torch.finfo(dtype).max < torch.finfo(host.dtype).max and len(host):
+def cast(key: str, host: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a host tensor in another dtype, unless that would make a weight infinite."""
+    if (
+        dtype != host.dtype
+        and torch.finfo(dtype).max < torch.finfo(host.dtype).max
+        and host.numel()
+    ):
         largest = host.nan_to_num(0, 0, 0).abs_().max()
         # A mask that holds its dtype's lowest number stands for infinity, and may become it.
         if torch.finfo(dtype).max < largest.item() < torch.finfo(host.dtype).max:
@@ -138,8 +141,13 @@ def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:
                 f"Cannot save {key!r} as {dtype}: it holds {largest:g}, which is out of range. "
                 "Use a wider dtype, such as torch.bfloat16."
             )
+    return host.to(dtype)
+
+
+def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:
+    flat = cast(key, compact_on_host(tensor).view(-1), dtype)
     # Through DLPack, because Tensor.numpy() would mark a live storage as not resizable for good.
-    return np.from_dlpack(cast.as_strided(cast.shape, (1,)).view(torch.uint8)).data
+    return np.from_dlpack(flat.as_strided(flat.shape, (1,)).view(torch.uint8)).data
 
 
 def _as_text(metadata: object) -> dict[str, str]:

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.storage.base import MIB, STALE_AFTER_S, Folder, missing
+from ckptmgr.storage.base import MIB, STALE_AFTER_S, Folder, Item, missing
 from ckptmgr.storage.s3.client import Client, header_of
 from ckptmgr.storage.s3.objects import S3Object, S3Reader
 from ckptmgr.storage.s3.upload import S3Upload, Stored
@@ -41,11 +41,14 @@ class S3Folder(Folder):
             size *= 2
         return size
 
-    def sizes(self) -> dict[str, int]:
+    def items(self) -> dict[str, Item]:
         with self.client.reporting("list", self.url):
             pages = self._pages("list_objects_v2", Prefix=self._prefix, Delimiter="/")
-        items = (item for page in pages for item in page.get("Contents", ()))
-        return {item["Key"].removeprefix(self._prefix): item["Size"] for item in items}
+        folders = (each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ()))
+        files = (each for page in pages for each in page.get("Contents", ()))
+        items = {key.removesuffix("/"): Item(is_folder=True) for key in folders}
+        items |= {each["Key"]: Item(each["Size"], each["LastModified"]) for each in files}
+        return {key.removeprefix(self._prefix): item for key, item in items.items()}
 
     @contextmanager
     def open(self, name: str) -> Iterator[S3Reader]:

@@ -1,0 +1,5 @@
+"""`python -m ckptmgr`."""
+
+from ckptmgr.cli import main
+
+main(prog_name="ckptmgr")

@@ -1,0 +1,203 @@
+"""Each command's arguments and help. Its work is in a module of its own."""
+
+import warnings
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ckptmgr.cli.output import Warnings, show, text
+from ckptmgr.errors import CheckpointError, log
+
+_DTYPES = ["float32", "float16", "bfloat16"]
+_FORMATS = ["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors"]
+
+
+def _one_of(*choices: str) -> click.Choice[str]:
+    return click.Choice(choices, case_sensitive=False)
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  ckptmgr {line}" for line in lines)
+
+
+def _run(module: str, function: str, arguments: dict[str, Any]) -> None:
+    """Do a command's work, and turn whatever goes wrong into one message."""
+    log.addHandler(handler := Warnings())
+    try:
+        with warnings.catch_warnings(action="ignore"):  # other libraries', about their own future
+            getattr(import_module(f"ckptmgr.cli.{module}"), function)(**arguments)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        reason = error if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
+        show(text(f"Error: {' '.join(str(reason).split())}", "red"), stderr=True)
+        raise SystemExit(1) from None
+    finally:
+        log.removeHandler(handler)
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_mirror = click.option("--mirror", metavar="LOCATION", help="The run's mirror.")
+_ema = click.option("--ema", is_flag=True, help="Take the moving average, not the model.")
+_metric = click.option("--metric", help="The score. By default, the one that the run ranks by.")
+_mode = click.option("--mode", type=_one_of("min", "max"), help="Which end of the score is best.")
+_count = click.IntRange(min=1)
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=_examples("ls s3://bucket/run-7", "inspect runs/first/checkpoint-9.pth", "ls --help"),
+)
+@click.version_option(package_name="ckptmgr", message="ckptmgr %(version)s")
+def main() -> None:
+    """List, check and convert PyTorch checkpoints, whoever wrote them.
+
+    A location is a path or URL; S3 is set up through AWS's usual variables. A RUN is a folder of
+    checkpoints, or the config file that names one. No command runs code from a checkpoint.
+    """
+
+
+@main.command(epilog=_examples("ls runs/first", "ls run --mirror s3://bucket/run --metric acc"))
+@click.argument("run")
+@_mirror
+@_metric
+@_mode
+@_json
+def ls(**arguments: Any) -> None:
+    """List a run's checkpoints."""
+    _run("listing", "ls", arguments)
+
+
+@main.command(epilog=_examples("inspect runs/first/checkpoint-9.pth", "inspect last.ckpt --stats"))
+@click.argument("file")
+@click.option("--stats", is_flag=True, help="Read the tensors, for their norms and NaN counts.")
+@click.option("--all", "show_all", is_flag=True, help="Show long lists in full.")
+@_json
+def inspect(**arguments: Any) -> None:
+    """Show what a checkpoint holds, without reading its tensors."""
+    _run("inspecting", "inspect", arguments)
+
+
+@main.command(epilog=_examples("verify s3://bucket/run-7", "verify model.safetensors"))
+@click.argument("location", metavar="RUN_OR_FILE")
+@_json
+def verify(**arguments: Any) -> None:
+    """Check every byte, and exit with status 1 on damage."""
+    _run("verifying", "verify", arguments)
+
+
+@main.command(epilog=_examples("diff run/checkpoint-8.pth run/checkpoint-9.pth"))
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@_json
+def diff(**arguments: Any) -> None:
+    """Show what differs, and how far each layer has moved."""
+    _run("diffing", "diff", arguments)
+
+
+@main.command(epilog=_examples("prune run --last 3 --best 1", "prune checkpoints.toml --yes"))
+@click.argument("run")
+@click.option("--last", type=_count, help="Keep this many of the newest.")
+@click.option("--best", type=_count, help="Keep this many of the best.")
+@click.option("--every", type=_count, help="Keep one in each stretch of this many N.")
+@_metric
+@_mode
+@click.option("--yes", is_flag=True, help="Delete. Without this, only show what would go.")
+@_json
+def prune(**arguments: Any) -> None:
+    """Show what the Keep rules would delete, and why.
+
+    The newest always stays, and is verified before anything is deleted. A mirror is left alone.
+    """
+    _run("tidying", "prune", arguments)
+
+
+@main.command(epilog=_examples("rollback run 1200", "rollback run 1200 --mirror s3://bucket/run"))
+@click.argument("run")
+@click.argument("number", metavar="N", type=click.IntRange(min=0))
+@_mirror
+def rollback(**arguments: Any) -> None:
+    """Move the checkpoints after N into a subfolder.
+
+    Stop the job first. If the run has a mirror, name it, or the next resume takes its newest.
+    """
+    _run("tidying", "rollback", arguments)
+
+
+@main.command(
+    epilog=_examples("cp run/checkpoint-9.pth s3://bucket/kept/", "cp s3://bucket/run run")
+)
+@click.argument("source")
+@click.argument("destination")
+def cp(**arguments: Any) -> None:
+    """Copy a checkpoint or a folder of them, and verify the copy.
+
+    DESTINATION is a folder if it is one, ends in a slash or has no suffix. Nothing is overwritten.
+    """
+    _run("copying", "cp", arguments)
+
+
+@main.command(
+    epilog=_examples(
+        "convert run/checkpoint-9.pth model.safetensors --ema --dtype bfloat16",
+        "convert sharded-run/checkpoint-9.pth whole.pth",
+    )
+)
+@click.argument("source")
+@click.argument("destination")
+@click.option("--weights-only", is_flag=True, help="Write the model's state dict alone.")
+@_ema
+@click.option("--dtype", type=_one_of(*_DTYPES), help="Cast the floating-point weights.")
+def convert(**arguments: Any) -> None:
+    """Write a checkpoint as one plain file, or its weights alone.
+
+    --ema, --dtype and a DESTINATION that ends in .safetensors each mean weights alone.
+    """
+    _run("converting", "convert", arguments)
+
+
+@main.command(
+    epilog=_examples("average run --last 5 -o mean.safetensors", "average a.pth b.pth -o mean.pth")
+)
+@click.argument("sources", metavar="RUN_OR_FILES...", nargs=-1, required=True)
+@click.option("-o", "--output", required=True, help="A .pth or .safetensors file.")
+@click.option("--last", type=_count, help="Take this many of the newest.")
+@click.option("--best", type=_count, help="Take this many of the best.")
+@_metric
+@_mode
+@click.option("--weight", "weights", type=float, multiple=True, help="Once for each checkpoint.")
+@_ema
+def average(**arguments: Any) -> None:
+    """Write the mean of some checkpoints' weights."""
+    _run("converting", "average", arguments)
+
+
+@main.command(
+    epilog=_examples(
+        "export run/checkpoint-9.pth out --model nets:small -f onnx --input x:2x3x224x224",
+        "export run out --model nets:lm -f pt2 --input ids:2x64:int64:0:1000",
+    )
+)
+@click.argument("checkpoint")
+@click.argument("directory")
+@click.option("--model", metavar="MODULE:FACTORY", required=True, help="What builds the model.")
+@click.option("-f", "--format", "formats", type=_one_of(*_FORMATS), multiple=True)
+@click.option(
+    "--input",
+    "specs",
+    metavar="NAME:SHAPE[:DTYPE[:LOW:HIGH]]",
+    multiple=True,
+    help="Once for each input. Integers need their range.",
+)
+@click.option("--inputs", metavar="FILE", help="Example tensors, in place of --input.")
+@click.option("--precision", type=_one_of("fp32", "fp16", "bf16"))
+@click.option("--config", metavar="FILE", help="A config file whose `export` has further settings.")
+@_ema
+@_json
+def export(**arguments: Any) -> None:
+    """Make verified artifacts from a checkpoint's weights.
+
+    MODULE is imported, from the current folder too, and FACTORY is called with no arguments.
+    """
+    _run("exporting", "export", arguments)

@@ -1,0 +1,113 @@
+"""`ckptmgr convert` and `ckptmgr average`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ckptmgr import weights as library
+from ckptmgr.archive.metadata import Metadata
+from ckptmgr.cli import output
+from ckptmgr.cli.runs import is_file
+from ckptmgr.errors import CheckpointError, ConflictError, MismatchError, log
+from ckptmgr.files import Saving, save
+from ckptmgr.foreign import Source, keys, open_source
+from ckptmgr.foreign.source import not_imported
+from ckptmgr.state.outline import Stored, fill, read, read_each
+from ckptmgr.state.plain import map_tensors, revive
+from ckptmgr.state.spread import Spread
+from ckptmgr.weights.finding import find_weights
+from ckptmgr.weights.safetensors_files import cast
+
+_SAFETENSORS = ".safetensors"
+
+
+def convert(
+    source: str, destination: str, weights_only: bool, ema: bool, dtype: str | None
+) -> None:
+    """Write a checkpoint again, whole or as weights."""
+    _require_free(destination)
+    with open_source(source, newest=True) as opened:
+        if weights_only or ema or dtype or destination.lower().endswith(_SAFETENSORS):
+            state = _weights_of(opened, ema)
+            _write_weights(
+                _cast(state, getattr(torch, dtype)) if dtype else state, destination, opened.header
+            )
+        else:
+            _write_whole(opened, destination)
+    output.show(f"Wrote {destination}")
+
+
+def average(sources: tuple[str, ...], ema: bool, weights: tuple[float, ...], **rest: Any) -> None:
+    """Write the mean of some checkpoints' weights."""
+    _require_free(destination := rest.pop("output"))
+    is_run = len(sources) == 1 and not is_file(sources[0])
+    given = sources[0] if is_run else sources
+    _write_weights(
+        library.average(given, weights=weights or None, use_ema=ema, **rest), destination, {}
+    )
+    output.show(f"Wrote {destination}")
+
+
+def _require_free(destination: str) -> None:
+    if is_file(destination):
+        raise ConflictError(f"{destination} exists, and was left as it is. Pick another name.")
+
+
+def _weights_of(source: Source, ema: bool) -> dict[str, Any]:
+    try:
+        values, about = find_weights(source, ema)
+    except MismatchError as error:
+        raise MismatchError(str(error).replace("use_ema", "--ema")) from None
+    if frozen := about.get("frozen"):
+        log.warning("It was saved with skip_frozen, so %d frozen tensors are lacking.", len(frozen))
+    return dict(read({new: values[old] for old, new in keys.unwrapped(values).items()}))
+
+
+def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    done: dict[object, torch.Tensor] = {}  # so that tied weights stay tied
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            is_dense = value.layout is torch.strided
+            tie = (value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense else key
+            done[key] = done[tie] = done[tie] if tie in done else cast(key, value, dtype)
+    return {key: done.get(key, value) for key, value in state.items()}
+
+
+def _write_weights(state: Mapping[str, Any], destination: str, header: Mapping[str, str]) -> None:
+    if destination.lower().endswith(_SAFETENSORS):
+        library.save_safetensors(state, destination, metadata=header)
+    else:
+        save(state, destination)
+
+
+def _write_whole(source: Source, destination: str) -> None:
+    if source.unknown:
+        reason = not_imported(source.location, source.unknown).partition(" If you")[0]
+        raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
+    metadata = source.metadata
+    if metadata is None or metadata.number is None:
+        return save(revive(read(source.outline), list(source.notes)), destination)
+    # It is another file, though of the same moment in the same run.
+    metadata = metadata.model_copy(update={"write_id": Metadata().write_id, "shards": {}})
+    if not (source.metadata and source.metadata.shards):
+        return Saving(read(source.outline), destination, metadata=metadata).write()
+    # What outgrew one machine passes through a few tensors at a time.
+    stand_ins: dict[Stored, Spread] = {}
+    data = fill(source.outline, lambda t: stand_ins.setdefault(t, Spread.of(t.shape, t.dtype)))
+    stored = {id(spread): tensor for tensor, spread in stand_ins.items()}
+    order: dict[int, Stored] = {}
+
+    def note(tensor: torch.Tensor, _: Any) -> None:
+        if isinstance(tensor, Spread) and tensor.numel():
+            order[id(tensor)] = stored[id(tensor)]
+
+    map_tensors(data, None, note)
+    stream, ready = read_each(order), dict[int, torch.Tensor]()
+
+    def gather(spread: Spread) -> torch.Tensor:
+        while id(spread) not in ready:
+            ready.update([next(stream)])
+        return ready.pop(id(spread))
+
+    return Saving(data, destination, metadata=metadata, gather=gather).write()

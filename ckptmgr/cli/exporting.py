@@ -1,0 +1,79 @@
+"""`ckptmgr export`."""
+
+import os
+import pkgutil
+import sys
+from typing import Any
+
+import torch
+
+from ckptmgr.cli import output
+from ckptmgr.config import read_config
+from ckptmgr.deploy import pipeline
+from ckptmgr.errors import CheckpointError
+from ckptmgr.export_settings import ExportConfig, InputSpec
+from ckptmgr.foreign import open_source
+from ckptmgr.weights import load_weights
+
+
+def export(
+    checkpoint: str,
+    directory: str,
+    model: str,
+    specs: tuple[str, ...],
+    config: str | None,
+    ema: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Build a model, give it a checkpoint's weights, and export it."""
+    if specs and given["inputs"]:
+        raise CheckpointError("Pass --input or --inputs, not both.")
+    given["inputs"] = given["inputs"] or [*map(_spec, specs)]
+    base = read_config(config).export if config else None
+    values = dict(base or {}) | {key: value for key, value in given.items() if value}
+    if "formats" not in values:
+        raise CheckpointError("Say what to make, as in --format onnx.")
+    settings = dict(ExportConfig(**values))
+    del settings["directory"]
+    ema = settings.pop("weights") == "ema" or ema
+    with open_source(checkpoint, newest=True) as source:
+        path = source.location
+    load_weights(module := _build(model), path, use_ema=ema)
+    artifacts = pipeline.export(module, directory=directory, checkpoint=path, **settings).values()
+    fields = "format", "path", "verified", "max_error", "reason"
+    rows = [{name: getattr(artifact, name) for name in fields} for artifact in artifacts]
+    if as_json:
+        return output.show_json(rows)
+    notes = (
+        f"verified, largest error {a.max_error:.2g}" if a.verified else f"not verified: {a.reason}"
+        for a in artifacts
+    )
+    cells = ([a.format, a.path, note] for a, note in zip(artifacts, notes, strict=True))
+    return output.show(output.table(["", "", ""], cells))
+
+
+def _spec(text: str) -> InputSpec:
+    parts = text.split(":")
+    if len(parts) not in (2, 3, 5):
+        raise CheckpointError(
+            f"Cannot read --input {text}. Write it as in x:2x3x32x32 or ids:2x64:int64:0:1000."
+        )
+    name, shape, dtype, *limits = parts if len(parts) > 2 else [*parts, "float32"]
+    sizes = shape.lower().replace(",", "x").split("x")
+    return InputSpec.model_validate(
+        {"name": name, "shape": sizes, "dtype": dtype, "range": limits or None}
+    )
+
+
+def _build(factory: str) -> torch.nn.Module:
+    if ":" not in factory:
+        raise CheckpointError(f"--model {factory} must be MODULE:FACTORY, as in nets:build.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = pkgutil.resolve_name(factory)()
+    except Exception as error:
+        raise CheckpointError(f"Cannot build the model with {factory}: {error!r}.") from error
+    if not isinstance(module, torch.nn.Module):
+        raise CheckpointError(f"{factory} returned a {type(module).__name__}, not a module.")
+    return module

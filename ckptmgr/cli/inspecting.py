@@ -1,0 +1,123 @@
+"""`ckptmgr inspect`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from rich.text import Text
+
+from ckptmgr.cli import output
+from ckptmgr.cli.trees import brief, children, kind, label, leaves, shown, slices, tensors_of
+from ckptmgr.errors import log
+from ckptmgr.foreign import Source, open_source
+from ckptmgr.foreign.source import not_imported
+from ckptmgr.progress import progress
+from ckptmgr.state.outline import is_tensor, read_each
+from ckptmgr.state.plain import KeyPath
+from ckptmgr.state.registry import EXTRAS
+
+_MOST_NUMBERED = 2
+
+
+class _Stats(NamedTuple):
+    norm: float
+    """Of the finite values."""
+    nan: int
+    inf: int
+
+
+def inspect(file: str, stats: bool, show_all: bool, as_json: bool) -> None:
+    """Print a checkpoint's tree."""
+    with open_source(file, newest=True) as source:
+        figures = _measure(source.outline) if stats else {}
+    if as_json:
+        return output.show_json(_as_data(source, figures))
+    facts = [source.format, output.size(source.size)]
+    if (metadata := source.metadata) is not None:
+        facts.append(f"saved {metadata.time:%Y-%m-%d %H:%M} UTC")
+        facts.append(output.counted(metadata.world_size, "rank"))
+        facts += (f"{name} {value:.5g}" for name, value in metadata.metrics.items())
+    facts += (f"{key}: {brief(value)}" for key, value in source.header.items())
+    lines = _Tree(figures, show_all).lines(source.outline, (), "")
+    title = output.text(source.location, "bold") + output.text(f"  ({', '.join(facts)})")
+    output.show(title, Text("\n").join(lines))
+    if source.unknown:
+        log.warning("%s", not_imported(source.location, source.unknown).partition(" If you")[0])
+    return None
+
+
+def _measure(tree: Any) -> dict[int, _Stats]:
+    tensors, figures = tensors_of(tree), {}
+    with progress("Reading", sum(tensor.nbytes for tensor in tensors.values())) as advance:
+        for path, tensor in read_each(tensors):
+            norm, nan, inf = 0.0, 0, 0
+            for part in slices(tensor):
+                nan, inf = nan + int(part.isnan().sum()), inf + int(part.isinf().sum())
+                norm = math.hypot(norm, part.where(part.isfinite(), 0).norm())
+            figures[id(tensors[path])] = _Stats(norm, nan, inf)
+            advance(tensors[path].nbytes)
+    return figures
+
+
+def _as_data(source: Source, figures: dict[int, _Stats]) -> dict[str, Any]:
+    tensors, values = {}, {}
+    for path, value in leaves(source.outline):
+        if is_tensor(value):
+            dtype = str(value.dtype).removeprefix("torch.")
+            tensors[label(path)] = {"shape": value.shape, "dtype": dtype, "size": value.nbytes}
+            tensors[label(path)] |= figures[id(value)]._asdict() if figures else {}
+        elif path[:1] != (EXTRAS,):
+            values[label(path)] = shown(path, value)
+    return {
+        "path": source.location,
+        "format": source.format,
+        "size": source.size,
+        "metadata": source.metadata.model_dump() if source.metadata else source.header,
+        "unknown_classes": source.unknown,
+        "tensors": tensors,
+        "values": values,
+    }
+
+
+class _Tree:
+    def __init__(self, figures: dict[int, _Stats], show_all: bool) -> None:
+        self._figures, self._show_all = figures, show_all
+
+    def lines(self, value: Any, path: KeyPath, indent: str) -> Iterator[Text]:
+        """Yield a line for each thing below `value`."""
+        inside = children(value) or ({} if path else {"value": value})
+        keys = [
+            key
+            for position, key in enumerate(inside)
+            if self._show_all
+            or type(key) is not int
+            or position < _MOST_NUMBERED
+            or self._is_bad(inside[key])
+        ]
+        hidden = len(inside) - len(keys)
+        for position, key in enumerate(keys, 1):
+            is_last, here = position == len(keys) and not hidden, (*path, key)
+            stem = Text(indent + ("└─ " if is_last else "├─ "), "dim")
+            yield Text.assemble(stem, output.text(key, "bold"), "  ", self._note(here, inside[key]))
+            if self._show_all or here != (EXTRAS,):
+                yield from self.lines(inside[key], here, indent + ("   " if is_last else "│  "))
+        if hidden:
+            yield Text(f"{indent}└─ and {hidden} more (--all)", "dim")
+
+    def _note(self, path: KeyPath, value: Any) -> Text:
+        if is_tensor(value):
+            note = output.text(f"{kind(value)}  {output.size(value.nbytes)}", "cyan")
+            if stats := self._figures.get(id(value)):
+                note.append(f"  norm {stats.norm:.4g}")
+                for count, name in ((stats.nan, "NaN"), (stats.inf, "infinite")):
+                    note.append(f"  {count:,} {name}" if count else "", "bold red")
+            return note
+        if not children(value):
+            return output.text(brief(shown(path, value)))
+        tensors = tensors_of(value).values()
+        total = output.size(sum(tensor.nbytes for tensor in tensors))
+        return Text(f"{output.counted(len(tensors), 'tensor')}, {total}" if tensors else "", "dim")
+
+    def _is_bad(self, value: Any) -> bool:
+        found = (self._figures[id(t)] for t in tensors_of(value).values()) if self._figures else ()
+        return any(stats.nan or stats.inf for stats in found)

@@ -1,0 +1,84 @@
+"""Walks a checkpoint's outline, whatever containers its writer used."""
+
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptmgr.secrets import MASK, names_a_secret
+from ckptmgr.state.outline import Unknown, is_tensor
+from ckptmgr.state.plain import KeyPath
+
+_SLICE = 1 << 20
+_MOST_CHARACTERS = 200
+
+
+def children(value: Any) -> dict[Any, Any]:
+    """Return what a container holds. A short row of numbers or strings counts as one value."""
+    if isinstance(value, Unknown) and (value.arguments or value.state is not None):
+        inside = children(value.state) or {"state": value.state}
+        return {"arguments": value.arguments, **inside} if value.arguments else inside
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if isinstance(value, dict):
+        return dict(dict.items(value))  # a file may have given it an attribute `items`
+    if isinstance(value, list | tuple | deque):
+        is_flat = all(isinstance(item, int | float | str | None) for item in value)
+        return {} if is_flat else dict(enumerate(value))
+    return {}
+
+
+def leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield each value that has no children, with its key path."""
+    if not (inside := children(value)):
+        yield path, value
+    for key, item in inside.items():
+        yield from leaves(item, (*path, key))
+
+
+def tensors_of(tree: Any) -> dict[KeyPath, Any]:
+    """Return an outline's tensors by key path, each once."""
+    first: dict[int, tuple[KeyPath, Any]] = {}
+    for path, value in leaves(tree):
+        if is_tensor(value):
+            first.setdefault(id(value), (path, value))
+    return dict(first.values())
+
+
+def label(path: KeyPath) -> str:
+    """Return a key path with dots."""
+    return ".".join(map(str, path))
+
+
+def shown(path: KeyPath, value: Any) -> Any:
+    """Return a value that is no tensor as plain data, unless its name says that it is a secret."""
+    if path[:1] in [("args",), ("config",), ("hyper_parameters",)]:  # another writer masks nothing
+        is_secret = any(names_a_secret(str(key)) for key in path)
+        if is_secret and not isinstance(value, bool | None):
+            return MASK
+    if isinstance(value, np.ndarray):
+        return f"<numpy {value.dtype} {list(value.shape)}>"
+    value = value.item() if isinstance(value, np.generic) else value
+    return list(value) if isinstance(value, tuple | deque) else value
+
+
+def brief(value: Any) -> str:
+    """Return the start of a value's text."""
+    text = repr(value)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[: _MOST_CHARACTERS - 3]}..."
+
+
+def kind(tensor: Any) -> str:
+    """Return a tensor's dtype and shape."""
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield a tensor's values in double precision, a few at a time."""
+    tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    wide = torch.complex128 if tensor.is_complex() else torch.float64
+    return (part.to(wide) for part in tensor.reshape(-1).split(_SLICE))

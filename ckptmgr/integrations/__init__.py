@@ -1,0 +1,1 @@
+"""Fronts for training frameworks. Each module imports its framework."""

@@ -1,0 +1,182 @@
+import os
+import shutil
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+import ckptmgr
+from ckptmgr.storage import local
+from tests.cli.conftest import train
+from tests.helpers import assert_same, counting, damage, files_in, write_run
+from tests.ranks.launch import launch
+from tests.sharded.layouts import Job, assert_equal
+
+
+def numbers(directory):
+    return [info.number for info in ckptmgr.list_checkpoints(directory)]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_prune_explains_and_deletes_only_when_told(cli, tmp_path, sharded):
+    train(tmp_path, sharded=sharded)
+    before, rules = files_in(tmp_path), ["--last=1", "--best=1"]
+    lines = cli("prune", tmp_path, *rules).splitlines()
+    assert lines[1] == "0  delete  not in the last 1, not in the best 1 by loss"
+    assert [line.split()[1] for line in lines[1:6]] == [
+        "delete",
+        "delete",
+        "keep",
+        "delete",
+        "keep",
+    ]
+    assert lines[-1].startswith("Would delete 3 checkpoints")
+    assert files_in(tmp_path) == before
+    assert cli.json("prune", tmp_path, *rules, "--yes")["deleted"]
+    assert (numbers(tmp_path), len(os.listdir(tmp_path))) == ([2, 4], 4 if sharded else 2)
+
+
+def test_prune_refuses_what_would_lose_the_run(cli, run, tmp_path):
+    assert "Say what to keep" in cli.error("prune", run, "--yes")
+    assert "score for 'los'" in cli.error("prune", run, "--best=1", "--metric=los", "--yes")
+    damage(run, "checkpoint-4.pth")
+    assert "Nothing was deleted" in cli.error("prune", run, "--last=1", "--yes")
+    assert numbers(run) == [0, 1, 2, 3, 4]
+
+
+def test_prune_takes_its_rules_from_a_config_and_spares_another_run(cli, run, tmp_path):
+    write_run(tmp_path / "other", [0])
+    shutil.copy(tmp_path / "other/checkpoint-0.pth", run)
+    (config := tmp_path / "a.toml").write_text(f"directory = '{run}'\nkeep.last = 2")
+    assert "0  keep    another run's" in cli("prune", config, "--yes")
+    assert numbers(run) == [0, 3, 4]
+
+
+def test_rollback_holds_against_a_disk_that_missed_it(cli, tmp_path, bucket):
+    write_run(tmp_path / "a", [0], mirror=bucket)
+    manager, _ = counting(tmp_path / "a", mirror=bucket)
+    for number in range(manager.resume(), 3):
+        manager.save(number)
+    manager.close()
+    shutil.copytree(tmp_path / "a", tmp_path / "old")
+    assert "has no checkpoint 7" in cli.error("rollback", tmp_path / "a", 7)
+    assert "checkpoint-1.pth" in cli("rollback", tmp_path / "a", 1, "--mirror", bucket)
+    assert numbers(tmp_path / "a") == numbers(bucket) == [0, 1]
+    assert len(cli.json("ls", tmp_path / "old", "--mirror", bucket)) == 2
+    assert counting(tmp_path / "old", mirror=bucket)[0].resume() == 2
+
+
+def test_rollback_to_a_damaged_checkpoint_moves_nothing(cli, run):
+    damage(run, "checkpoint-1.pth")
+    assert "Nothing was moved" in cli.error("rollback", run, 1)
+    assert len(numbers(run)) == 5
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_cp_takes_a_run_to_s3_and_back_and_can_be_run_again(cli, tmp_path, bucket, sharded):
+    train(tmp_path / "a", sharded=sharded)
+    cli("cp", tmp_path / "a/checkpoint-1.pth", f"{bucket}/")
+    assert cli("cp", tmp_path / "a", bucket).count("Already there") == 1
+    cli("cp", bucket, tmp_path / "b")
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_cp_takes_another_tools_folder(cli, tmp_path, bucket):
+    (folder := tmp_path / "a/checkpoint-5").mkdir(parents=True)
+    safetensors.torch.save_file({"w": torch.ones(2)}, folder / "model.safetensors")
+    torch.save({"state": {}}, folder / "optimizer.pt")
+    (folder / "empty.txt").touch()
+    cli("cp", tmp_path / "a", bucket)
+    cli("cp", bucket, tmp_path / "b")
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_cp_copies_no_damage_and_overwrites_nothing(cli, run, tmp_path, monkeypatch):
+    target = tmp_path / "out/a.pth"
+    damage(run, "checkpoint-0.pth")
+    assert "is damaged" in cli.error("cp", run / "checkpoint-0.pth", target)
+    torch.save(torch.ones(99), foreign := tmp_path / "b.pt")
+    os.truncate(foreign, 900)
+    assert "Nothing was copied" in cli.error("cp", foreign, target)
+    with monkeypatch.context() as patch:
+        patch.setattr(local._Upload, "write", lambda *arguments: None)
+        assert "did not read back" in cli.error("cp", run / "checkpoint-1.pth", target)
+    assert files_in(target.parent) == {}
+    cli("cp", run / "checkpoint-1.pth", target)
+    assert "exists and differs" in cli.error("cp", run / "checkpoint-2.pth", target)
+    assert target.read_bytes() == (run / "checkpoint-1.pth").read_bytes()
+
+
+def test_convert_to_weights(cli, tmp_path):
+    training = train(run := tmp_path / "run")
+    cli("convert", run, tmp_path / "a.pth", "--weights-only")
+    assert_same(torch.load(tmp_path / "a.pth"), dict(training.model.state_dict()))
+    cli("convert", run, tmp_path / "b.safetensors", "--ema", "--dtype=bfloat16")
+    expected = training.ema.module.bfloat16().state_dict()
+    assert_equal(safetensors.torch.load_file(tmp_path / "b.safetensors"), expected)
+    assert "exists" in cli.error("convert", run, tmp_path / "a.pth")
+    assert "Leave out --ema" in cli.error("convert", tmp_path / "a.pth", tmp_path / "c", "--ema")
+
+
+def test_a_cast_keeps_ties_and_refuses_to_overflow(cli, tmp_path):
+    torch.save({"a": (tied := torch.ones(3)), "b": tied, "c": tied * 1e9}, tmp_path / "a.pt")
+    assert "out of range" in cli.error(
+        "convert", tmp_path / "a.pt", tmp_path / "b.pt", "--dtype=float16"
+    )
+    cli("convert", tmp_path / "a.pt", tmp_path / "b.pt", "--dtype=bfloat16")
+    result = torch.load(tmp_path / "b.pt")
+    assert (result["a"].dtype, result["a"].is_set_to(result["b"])) == (torch.bfloat16, True)
+
+
+def save_in_shards(rank, root):
+    job = Job("fsdp2")
+    job.step()
+    job.manager(root / "one").save(3, metrics={"loss": 1})
+    job.manager(root / "shards", sharded=True).save(3, metrics={"loss": 1})
+
+
+def test_convert_makes_the_file_that_an_unsharded_save_would_have(cli, tmp_path):
+    launch(save_in_shards, tmp_path)
+    cli("convert", tmp_path / "shards", whole := tmp_path / "new/checkpoint-3.pth")
+    assert_same(torch.load(whole), torch.load(tmp_path / "one/checkpoint-3.pth"))
+    manager = Job("plain").manager(tmp_path / "new")
+    assert (manager.resume(), manager.resumed_from.metrics) == (4, {"loss": 1})
+
+
+def test_average(cli, run, tmp_path):
+    paths = [run / f"checkpoint-{number}.pth" for number in (2, 3)]
+    first, second = (torch.load(path)["model"]["0.weight"] for path in paths)
+    cli("average", run, "--best=2", "-o", tmp_path / "a.safetensors")
+    cli("average", *paths, "--weight=3", "--weight=1", "-o", tmp_path / "b.pth")
+    for name, share in (("a.safetensors", 0.5), ("b.pth", 0.25)):
+        mean = ckptmgr.load(tmp_path / name)["0.weight"]
+        torch.testing.assert_close(mean, first.lerp(second, share))
+
+
+def test_export_builds_the_model_from_the_current_folder(cli, tmp_path, monkeypatch):
+    training = train(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "my_nets.py").write_text(
+        "from tests.helpers import Training\nbuild = lambda: Training(7, 5000).model"
+    )
+    start = ["export", "run", "out", "--model=my_nets:build"]
+    (result,) = cli.json(*start, "-f", "torchscript", "--input=x:2x4")
+    assert (result["format"], result["verified"]) == ("torchscript", True)
+    inputs = torch.randn(3, 4)
+    exported = ckptmgr.deploy.load("out", "torchscript")
+    torch.testing.assert_close(exported(inputs), training.model.eval()(inputs))
+    (tmp_path / "a.toml").write_text(
+        "directory='r'\n[export]\nformats='safetensors'\nweights='ema'"
+    )
+    assert "safetensors" in cli(*start, "--config=a.toml")
+    assert_equal(ckptmgr.deploy.load("out", "safetensors"), training.ema.module.state_dict())
+    for arguments, message in [
+        ([], "--format onnx"),
+        (["-f", "pt2"], "inputs is required"),
+        (["-f", "pt2", "--input=x"], "Write it as in"),
+        (["-f", "pt2", "--input=x:2x4:int64"], "needs a range"),
+        (["-f", "pt2", "--input=x:2x4", "--model=my_nets:other"], "Cannot build the model"),
+    ]:
+        assert message in cli.error(*start, *arguments)

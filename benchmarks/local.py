@@ -2,6 +2,8 @@
 
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 import timeit
 from itertools import count
@@ -11,7 +13,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, OursInBackground
 from benchmarks.measure import evict, memory, rounds, settle
-from ckptmgr import CheckpointManager, Every
+from ckptmgr import CheckpointManager, Every, Keep
 
 
 def save_and_load(results, label, state, name, folder):
@@ -112,3 +114,14 @@ def idle(results, root, repeats):
             lambda: manager.maybe_save(next(steps), metrics=metrics), number=10**5
         )
         results.add("idle maybe_save", OURS, seconds=total / 10**5)
+
+
+def listing(results, root, repeats):
+    manager = workloads.State(workloads.blocks(148, 64)).manager(root, keep=Keep(metric="loss"))
+    for number in range(100):
+        manager.save(number, metrics={"loss": 1 / (number + 1)})
+    commands = {OURS: ["-m", "ckptmgr", "ls", root], "import torch": ["-c", "import torch"]}
+    for name, arguments in rounds(commands, repeats):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        results.add("ls", name, seconds=time.perf_counter() - start)

@@ -76,6 +76,8 @@ def targets(results):
     yield "Save, 8 GB / 0.8 GB", growth("Save"), "≤ 11"
     yield "Resume, 8 GB / 0.8 GB", growth("Load"), "≤ 11"
     yield "Idle `maybe_save`, µs", lambda: median("idle maybe_save", OURS) * 1e6, "≤ 20"
+    yield "`ckptmgr ls` of 100 checkpoints, seconds", lambda: median("ls", OURS), "≤ 0.5"
+    yield "The same / `import torch`", ratio("ls", "import torch"), "≤ 1"
     yield "Sharded save / DCP's", ratio(sharded.SAVE, sharded.DCP), "≤ 1"
     yield "Sharded resume / DCP's", ratio(sharded.LOAD, sharded.DCP), "≤ 1"
     for what, task in (("save", sharded.SAVE), ("resume", sharded.LOAD)):

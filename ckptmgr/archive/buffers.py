@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-
 from ckptmgr.archive.memory import available_bytes
 
 _HUGE_PAGE = 2 << 20
@@ -44,6 +42,8 @@ def copy(target: memoryview, source: memoryview) -> None:
     if len(source) < _LARGE_COPY_BYTES:
         target[:] = source
     else:
+        import numpy as np  # here, since it would be a quarter of the time of `ckptmgr ls`
+
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
@@ -66,6 +66,8 @@ class BufferPool:
 
     def warm(self, total: int, stop: threading.Event) -> None:
         """Grow to `total` bytes of memory that has been touched, unless told to `stop`."""
+        import numpy as np
+
         allocator, size = self._kind
         while len(self._free) * size < total and not stop.is_set():
             buffer = allocator(size)

@@ -156,7 +156,8 @@ class History:
         # Highest first, so that an interruption leaves a history without holes.
         files = sorted(numbers, key=numbers.__getitem__, reverse=True)
         if files := [name for name in files if above is None or numbers[name] > above]:
-            log.warning("Moved %d checkpoints to %s.", len(files), self._move(files, SET_ASIDE))
+            what = files[0] if len(files) == 1 else f"{len(files)} checkpoints"
+            log.warning("Moved %s to %s.", what, self._move(files, SET_ASIDE))
 
     def _clear_the_way(self) -> list[Listed]:
         """Check the folder, and move the unusable files aside. Return the damaged ones."""

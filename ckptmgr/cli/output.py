@@ -31,6 +31,7 @@ def show(*renderables: Any, stderr: bool = False) -> None:
             console.print(text(each) if isinstance(each, str) else each)
     lines = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
     stream.write(lines.encode(console.encoding, "replace").decode(console.encoding))
+    stream.flush()
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

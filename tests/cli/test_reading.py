@@ -65,7 +65,7 @@ def test_ls_shows_other_tools_checkpoints_and_unreadable_ones(cli, tmp_path, buc
 def test_these_import_no_torch(run, command):
     code = (
         "import sys; from ckptmgr.cli import main; main(standalone_mode=False); "
-        "assert not {'torch', 'boto3', 'fsspec'} & sys.modules.keys()"
+        "assert not {'torch', 'numpy', 'boto3', 'fsspec'} & sys.modules.keys()"
     )
     result = run_python(code, command[0], run, *command[1:])
     assert (result.returncode, result.stderr) == (0, "")

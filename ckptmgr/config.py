@@ -13,7 +13,7 @@ from ckptmgr.config_files import override, parse_file
 from ckptmgr.errors import CheckpointError
 from ckptmgr.export_settings import ExportConfig
 from ckptmgr.policy import Every, Keep
-from ckptmgr.settings import AnyCase, NotBool, Settings
+from ckptmgr.settings import AnyCase, NotBool, PathAsText, Settings
 from ckptmgr.warm_start import InitFrom
 
 DEFAULT_TIMEOUT_S = 1800.0
@@ -22,11 +22,11 @@ DEFAULT_TIMEOUT_S = 1800.0
 class CheckpointConfig(Settings):
     """The directory and policy of a `CheckpointManager`, whose keywords these fields mirror."""
 
-    directory: str = Field(min_length=1)
+    directory: Annotated[str, PathAsText] = Field(min_length=1)
     keep: Keep = Keep()
     every: Every = Every()
     async_save: bool = False
-    mirror: str | None = Field(default=None, min_length=1)
+    mirror: Annotated[str | None, PathAsText] = Field(default=None, min_length=1)
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     write_on: Annotated[Literal["main", "node"], AnyCase] = "main"
     sharded: bool = False
@@ -43,11 +43,6 @@ class CheckpointConfig(Settings):
         if not isinstance(values, Mapping):
             return values
         return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
-
-    @field_validator("directory", "mirror", mode="before")
-    @classmethod
-    def _path_to_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("init_from", mode="before")
     @classmethod

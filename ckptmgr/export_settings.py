@@ -1,13 +1,12 @@
 """What to export, and how. No torch is needed to read or check these settings."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptmgr.settings import AnyCase, Count, NotBool, Settings
+from ckptmgr.settings import AnyCase, Count, NotBool, OneOrMany, PathAsText, Settings
 
 Format = Literal["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -71,14 +70,14 @@ class ExportConfig(Settings):
         tvm_compile: False leaves TVM's IR and parameters uncompiled, for tuning.
     """
 
-    formats: tuple[Annotated[Format, AnyCase], ...]
-    inputs: Any = Field(default=None, repr=False)
-    directory: Name | None = None
+    formats: Annotated[tuple[Annotated[Format, AnyCase], ...], OneOrMany]
+    inputs: Annotated[Any, PathAsText] = Field(default=None, repr=False)
+    directory: Annotated[Name | None, PathAsText] = None
     weights: Annotated[Literal["live", "ema", "best"], AnyCase] = "live"
     precision: Annotated[Precision, AnyCase] = "fp32"
     device: str = "cpu"
-    input_names: tuple[Name, ...] | None = None
-    output_names: tuple[Name, ...] | None = None
+    input_names: Annotated[tuple[Name, ...] | None, OneOrMany] = None
+    output_names: Annotated[tuple[Name, ...] | None, OneOrMany] = None
     dynamic_axes: dict[str, dict[Count, Name]] | None = None
     axis_ranges: dict[str, tuple[Size, Size]] | None = None
     tolerance: Annotated[float, NotBool, Field(ge=0, allow_inf_nan=False)] | None = None
@@ -86,22 +85,12 @@ class ExportConfig(Settings):
     opset: Count = Field(default=18, ge=7)
     tvm_compile: bool = True
 
-    @field_validator("formats", "input_names", "output_names", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
-
     @field_validator("formats", "input_names", "output_names")
     @classmethod
     def _distinct(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if names is not None and not 0 < len(names) == len(set(names)):
             raise ValueError("give one or more, and each only once")
         return names
-
-    @field_validator("directory", "inputs", mode="before")
-    @classmethod
-    def _path_to_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("inputs")
     @classmethod

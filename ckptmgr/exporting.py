@@ -75,9 +75,7 @@ class Exporter:
         return module
 
     def _read_inputs(self, module: nn.Module) -> Inputs:
-        given = self._config.inputs
-        options = self._run.options_for(given) if isinstance(given, str) else None
-        return Inputs(module, self._config, options)
+        return Inputs(module, self._config, self._run.options_for(self._config.inputs))
 
     def _load_best(self, model: nn.Module, info: CheckpointInfo | None) -> str:
         if info is None:

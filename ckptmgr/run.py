@@ -13,7 +13,7 @@ from ckptmgr.ranks import Team
 from ckptmgr.state.capture import Digests
 from ckptmgr.state.registry import Registry
 from ckptmgr.stats import OnStats
-from ckptmgr.storage import Folder, Location, open_folder, protocol_of, same_folder
+from ckptmgr.storage import Folder, open_folder, options_for, same_folder
 
 
 class Progress(NamedTuple):
@@ -78,11 +78,10 @@ class Run:
         """Note a save or resume."""
         self.progress, self._since = progress, monotonic()
 
-    def options_for(self, location: Location) -> Mapping[str, Any]:
+    def options_for(self, location: object) -> Mapping[str, Any]:
         """Return `storage_options`, unless they are meant for another kind of store."""
-        ours = map(protocol_of, filter(None, (self.config.directory, self.config.mirror)))
-        remote = next((protocol for protocol in ours if protocol != "file"), None)
-        return self.config.storage_options if remote in (None, protocol_of(location)) else {}
+        config = self.config
+        return options_for(location, [config.directory, config.mirror], config.storage_options)
 
     def shard_folder(self, url: str) -> Folder:
         """Return rank 0's folder as this rank reaches it. It is kept, and so are its clients."""

@@ -1,5 +1,6 @@
 """The base of the settings classes: frozen pydantic models whose errors are ours."""
 
+import os
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +17,8 @@ def _refuse_bool(value: object) -> object:
 
 NotBool = BeforeValidator(_refuse_bool)
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+PathAsText = BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Count = Annotated[int, NotBool]
 
 

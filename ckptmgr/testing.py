@@ -13,7 +13,7 @@ from ckptmgr.manager import CheckpointManager
 from ckptmgr.ranks import Team
 from ckptmgr.state.fingerprint import fingerprints, members
 from ckptmgr.state.holder import listing
-from ckptmgr.state.rng import GlobalRngHolder, seed_host
+from ckptmgr.state.rng import GlobalRngHolder, is_distributed, seed_host
 
 __all__ = ["assert_exact_resume"]
 
@@ -91,7 +91,7 @@ def _interrupt(
 def _launch(
     build: Callable[[str], T], folder: str, start: int = 0
 ) -> Iterator[tuple[T, CheckpointManager]]:
-    rank = torch.distributed.get_rank() if _is_distributed() else 0
+    rank = torch.distributed.get_rank() if is_distributed() else 0
     seed_host(rank)
     torch.manual_seed(rank)  # the devices too
     objects = build(folder)
@@ -122,10 +122,6 @@ def _one_each(paths: list[str]) -> str:
     for path in paths:
         first.setdefault(path.partition(".")[0], path)
     return listing(first.values())
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 @contextmanager

@@ -2,15 +2,15 @@
 
 import warnings
 from importlib import import_module
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from ckptmgr.cli.output import Warnings, show, text
 from ckptmgr.errors import CheckpointError, log
+from ckptmgr.export_settings import Format, Precision
 
 _DTYPES = ["float32", "float16", "bfloat16"]
-_FORMATS = ["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors"]
 
 
 def _one_of(*choices: str) -> click.Choice[str]:
@@ -182,7 +182,7 @@ def average(**arguments: Any) -> None:
 @click.argument("checkpoint")
 @click.argument("directory")
 @click.option("--model", metavar="MODULE:FACTORY", required=True, help="What builds the model.")
-@click.option("-f", "--format", "formats", type=_one_of(*_FORMATS), multiple=True)
+@click.option("-f", "--format", "formats", type=_one_of(*get_args(Format)), multiple=True)
 @click.option(
     "--input",
     "specs",
@@ -191,7 +191,7 @@ def average(**arguments: Any) -> None:
     help="Once for each input. Integers need their range.",
 )
 @click.option("--inputs", metavar="FILE", help="Example tensors, in place of --input.")
-@click.option("--precision", type=_one_of("fp32", "fp16", "bf16"))
+@click.option("--precision", type=_one_of(*get_args(Precision)))
 @click.option("--config", metavar="FILE", help="A config file whose `export` has further settings.")
 @_ema
 @_json

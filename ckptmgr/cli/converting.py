@@ -16,6 +16,7 @@ from ckptmgr.foreign.source import not_imported
 from ckptmgr.state.outline import Stored, fill, read, read_each
 from ckptmgr.state.plain import map_tensors, revive
 from ckptmgr.state.spread import Spread
+from ckptmgr.state.tensors import tie_of
 from ckptmgr.weights.finding import find_weights
 from ckptmgr.weights.safetensors_files import cast
 
@@ -65,13 +66,10 @@ def _weights_of(source: Source, ema: bool) -> dict[str, Any]:
 
 
 def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    done: dict[object, torch.Tensor] = {}  # so that tied weights stay tied
-    for key, value in state.items():
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
-            is_dense = value.layout is torch.strided
-            tie = (value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense else key
-            done[key] = done[tie] = done[tie] if tie in done else cast(key, value, dtype)
-    return {key: done.get(key, value) for key, value in state.items()}
+    floats = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_floating_point()}
+    once = {tie_of(tensor): (key, tensor) for key, tensor in floats.items()}  # so that ties hold
+    done = {tie: cast(key, tensor, dtype) for tie, (key, tensor) in once.items()}
+    return state | {key: done[tie_of(tensor)] for key, tensor in floats.items()}
 
 
 def _write_weights(state: Mapping[str, Any], destination: str, header: Mapping[str, str]) -> None:
@@ -83,7 +81,7 @@ def _write_weights(state: Mapping[str, Any], destination: str, header: Mapping[s
 
 def _write_whole(source: Source, destination: str) -> None:
     if source.unknown:
-        reason = not_imported(source.location, source.unknown).partition(" If you")[0]
+        reason = not_imported(source.location, source.unknown, can_trust=False)
         raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
     metadata = source.metadata
     if metadata is None or metadata.number is None:

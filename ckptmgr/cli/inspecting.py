@@ -42,7 +42,7 @@ def inspect(file: str, stats: bool, show_all: bool, as_json: bool) -> None:
     title = output.text(source.location, "bold") + output.text(f"  ({', '.join(facts)})")
     output.show(title, Text("\n").join(lines))
     if source.unknown:
-        log.warning("%s", not_imported(source.location, source.unknown).partition(" If you")[0])
+        log.warning("%s", not_imported(source.location, source.unknown, can_trust=False))
     return None
 
 

@@ -14,13 +14,13 @@ from ckptmgr.deploy.errors import ModelLoadError
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import open_job
 from ckptmgr.deploy.manifest import MANIFEST, Destination
-from ckptmgr.deploy.pipeline import options_for, produce
+from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import torchscript
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
 from ckptmgr.export_settings import ExportConfig, Mode, Precision
 from ckptmgr.state.frozen import digest
-from ckptmgr.storage import Location
+from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 
 
@@ -55,9 +55,9 @@ def cached_torchscript(
     is_ours = not directory
     directory = directory or f"{str(checkpoint).rstrip('/')}.torchscript"
     cache, copy = Destination(directory, storage_options), private_copy(model)
-    options = options_for(str(checkpoint), directory, storage_options)
+    options = options_for(checkpoint, [directory], storage_options)
     load_weights(copy, checkpoint, storage_options=options)
-    bound = Inputs(copy, config, options_for(config.inputs, directory, storage_options))
+    bound = Inputs(copy, config, options_for(config.inputs, [directory], storage_options))
     key = _key(copy, bound, config)
     module: torch.jit.ScriptModule | None = _look_up(cache, key, is_ours)
     if module is None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.modules import bare
-from ckptmgr.state.spread import is_sharded
+from ckptmgr.state.spread import is_a, is_sharded
 
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 _DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")
@@ -23,7 +23,7 @@ _DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param
 def takes_all_ranks(model: object) -> bool:
     """Tell whether the model is sharded, so that every rank must help to copy it."""
     parts = (*model.modules(), *model.parameters()) if isinstance(model, nn.Module) else ()
-    return any(is_sharded(part) or _is_a(part, _FSDP1, _FSDP2) for part in parts)
+    return any(is_sharded(part) or is_a(part, _FSDP1, _FSDP2) for part in parts)
 
 
 def unfilled(model: nn.Module) -> list[str]:
@@ -49,20 +49,15 @@ def private_copy(model: nn.Module, wanted: bool = True) -> nn.Module | None:
         return _copy(root, memo) if wanted else None
 
 
-def _is_a(value: object, *names: str) -> bool:
-    """Go by name, because importing these classes takes seconds."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
 @contextmanager
 def _unsharded(model: nn.Module) -> Iterator[None]:
     """Give FSDP1 modules their own parameters, and FSDP2 modules their shards, for a moment."""
     summoning: AbstractContextManager[object] = nullcontext()
     part: Any
     for part in model.modules():
-        if _is_a(part, _FSDP2):  # after a forward pass it may hold a low-precision copy
+        if is_a(part, _FSDP2):  # after a forward pass it may hold a low-precision copy
             part.reshard()
-        elif _is_a(part, _FSDP1):
+        elif is_a(part, _FSDP1):
             offload = part.compute_device.type != "cpu"
             summoning = part.summon_full_params(model, writeback=False, offload_to_cpu=offload)
     with summoning:
@@ -103,10 +98,10 @@ def _copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
         for name, value in vars(part).items():
             if name.endswith("_hooks") and isinstance(value, dict):
                 memo |= {id(hook): None for hook in value.values() if _is_distributed(hook)}
-            elif _is_a(value, "ProcessGroup", "DeviceMesh") or name.startswith("__composable_api"):
+            elif is_a(value, "ProcessGroup", "DeviceMesh") or name.startswith("__composable_api"):
                 memo[id(value)] = None
     # FSDP2 gives a module a class of its own, which refuses to be copied.
-    swapped = [part for part in parts if _is_a(part, _FSDP2)]
+    swapped = [part for part in parts if is_a(part, _FSDP2)]
     for part in swapped:
         memo[id(part)] = object.__new__(type(part).__bases__[-1])
     with _Detaching():

@@ -18,12 +18,12 @@ from ckptmgr.deploy.errors import ModelLoadError, failing_as
 from ckptmgr.deploy.inputs import Inputs, parameters_of
 from ckptmgr.deploy.job import open_job
 from ckptmgr.deploy.manifest import Artifact, Destination
-from ckptmgr.deploy.pipeline import options_for, produce
+from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import onnx, pt2, torchscript, tvm
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import CheckpointError
 from ckptmgr.export_settings import ExportConfig, InputSpec
-from ckptmgr.storage import Folder, Location, open_folder
+from ckptmgr.storage import Folder, Location, open_folder, options_for
 from ckptmgr.storage.local import LocalFolder
 
 _SUFFIXES = (".pt", ".pth", ".ts", ".jit", ".torchscript", ".pt2", ".onnx", ".pkl", ".pickle")
@@ -64,7 +64,7 @@ def tvm_from_folder(
         raise CheckpointError("inputs must give shapes by name, as in {'image': (1, 3, 224, 224)}.")
     require(config)
     destination = Destination(directory, storage_options)
-    store = open_folder(folder, options_for(str(folder), directory, storage_options))
+    store = open_folder(folder, options_for(folder, [directory], storage_options))
     with tempfile.TemporaryDirectory(prefix="ckptmgr-model-") as temporary:
         path = _fetch(store, Path(temporary))
         location = store.locate(path.name)

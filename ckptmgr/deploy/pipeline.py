@@ -15,13 +15,13 @@ from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import Built, Entry, Job, open_job
 from ckptmgr.deploy.manifest import Artifact, Destination
 from ckptmgr.deploy.targets import TARGETS
-from ckptmgr.deploy.toolchains import require, versions
+from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import CheckpointError, log
 from ckptmgr.export_settings import ExportConfig, Format, Mode, Precision
 from ckptmgr.ranks import Team
 from ckptmgr.secrets import mask_urls
-from ckptmgr.storage import Location, protocol_of
-from ckptmgr.versions import library_versions
+from ckptmgr.storage import Location, options_for
+from ckptmgr.versions import installed, library_versions
 
 Source = Mapping[str, str | None]
 """Where the weights came from, as the manifest records it."""
@@ -78,19 +78,10 @@ def export(
     team = Team(None, is_solo, CheckpointConfig(directory=destination.folder.url))
 
     def prepare(copy: nn.Module) -> tuple[Inputs, Source]:
-        bound = Inputs(copy, config, options_for(config.inputs, directory, storage_options))
+        bound = Inputs(copy, config, options_for(config.inputs, [directory], storage_options))
         return bound, {"checkpoint": None if checkpoint is None else str(checkpoint)}
 
     return export_on_main(team, "export()", model, config, destination, prepare)
-
-
-def options_for(
-    location: object, directory: Location, options: Mapping[str, Any] | None
-) -> Mapping[str, Any] | None:
-    """Return `options`, unless they are for `directory` and `location` is on another store."""
-    if isinstance(location, str) and protocol_of(directory) in ("file", protocol_of(location)):
-        return options
-    return None
 
 
 def rehearse(model: nn.Module, inputs: Inputs, config: ExportConfig) -> None:
@@ -166,6 +157,6 @@ def produce(
         "device": job.config.device,
         **job.signature,
         **built.details,
-        "versions": library_versions() | versions(*built.packages),
+        "versions": library_versions() | installed(*built.packages),
     }
     return built.path, entry | target.verify(job, built.path, entry)

@@ -1,8 +1,6 @@
 """What each format needs from this machine."""
 
 import shutil
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
 import torch
@@ -51,12 +49,3 @@ def require_modules(format: str, *modules: str) -> None:
 def tensorrt_module() -> str:
     """Return which TensorRT to build with. Only TensorRT-RTX builds without a GPU."""
     return "tensorrt" if find_spec("tensorrt") and torch.cuda.is_available() else "tensorrt_rtx"
-
-
-def versions(*packages: str) -> dict[str, str]:
-    """Return the versions of those packages that are installed."""
-    found = {}
-    for package in packages:
-        with suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found

@@ -49,12 +49,10 @@ class Source:
     unknown: Sequence[str] = ()
 
 
-def not_imported(location: str, unknown: Sequence[str]) -> str:
+def not_imported(location: str, unknown: Sequence[str], *, can_trust: bool = True) -> str:
     """Return the message that names the classes which a load left alone."""
-    return (
-        f"{location} names {listing(unknown, 20)}, which ckptmgr did not import or run. If you "
-        "need that and trust the file, pass trust=True."
-    )
+    advice = " If you need that and trust the file, pass trust=True." if can_trust else ""
+    return f"{location} names {listing(unknown, 20)}, which ckptmgr did not import or run.{advice}"
 
 
 class OpenFile(NamedTuple):

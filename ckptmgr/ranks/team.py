@@ -16,6 +16,7 @@ from ckptmgr.archive.reader import Contents
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, RankError, log
 from ckptmgr.ranks.channel import Channel, scoped
+from ckptmgr.state.rng import is_distributed
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Team:
             return True
         if self.joined or self._solo:
             return self.writes
-        if dist.is_available() and dist.is_initialized():
+        if is_distributed():
             return dist.get_rank(self._group) == 0
         return os.environ.get("RANK", "0") == "0"
 
@@ -182,7 +183,7 @@ class Team:
         """Find the process group and the writers, once."""
         if self.joined:
             return
-        if not self._solo and dist.is_available() and dist.is_initialized():
+        if not self._solo and is_distributed():
             group: Any = self._group or dist.group.WORLD
             self.rank, self.size = group.rank(), group.size()
             if self.size > 1:

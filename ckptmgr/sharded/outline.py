@@ -7,6 +7,7 @@ import torch
 
 from ckptmgr.state.plain import map_tensors, replace_at, tensors_in
 from ckptmgr.state.spread import Box, Part, Spread
+from ckptmgr.state.tensors import tie_of
 
 _LARGE_BYTES = 16 << 10
 
@@ -23,8 +24,7 @@ def spread_large(data: Any, is_held: Callable[[torch.Tensor], bool] = lambda ten
         is_plain = type(tensor) is torch.Tensor and is_dense and not tensor.requires_grad
         if not is_plain or tensor.nbytes < _LARGE_BYTES or tensor.is_conj() or tensor.is_neg():
             return tensor
-        tie = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if tie not in spreads:
+        if (tie := tie_of(tensor)) not in spreads:
             parts = [Part.whole(tensor)] if is_held(tensor) else []
             spreads[tie] = Spread.of(tensor.shape, tensor.dtype, parts)
         return spreads[tie]

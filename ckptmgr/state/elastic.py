@@ -1,6 +1,5 @@
 """A data loader whose place in the epoch means the same on any number of ranks."""
 
-import hashlib
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.state.rng import seed_host
+from ckptmgr.state.rng import is_distributed, seed_from, seed_host
 
 _OURS = ("sampler", "batch_sampler", "generator", "in_order")
 
@@ -109,7 +108,7 @@ class ElasticLoader:
         self._pass.batches = None
 
     def _ranks(self) -> tuple[int, int]:
-        if dist.is_available() and dist.is_initialized():
+        if is_distributed():
             return dist.get_rank(self._group), dist.get_world_size(self._group)
         return 0, 1
 
@@ -124,7 +123,7 @@ class ElasticLoader:
     def _order(self) -> torch.Tensor:
         if not self._shuffle:
             return torch.arange(len(self.dataset), device="cpu")
-        generator = torch.Generator().manual_seed(_hash(self._key()))
+        generator = torch.Generator().manual_seed(seed_from(self._key()))
         return torch.randperm(len(self.dataset), generator=generator, device="cpu")
 
 
@@ -142,7 +141,7 @@ class _Batches:
             end = start + -(-count // self._size) * self._size
             places = torch.arange(start + self._rank, end, self._size, device="cpu")
             indices = _Indices(self._order[places % len(self._order)].tolist())
-            indices.seed = _hash((self._key, start, self._rank))
+            indices.seed = seed_from(self._key, start, self._rank)
             yield indices
 
 
@@ -168,7 +167,3 @@ def _seed_worker(indices: list[int], seed: int) -> list[int]:
     if get_worker_info() is not None:
         seed_host(seed)
     return indices
-
-
-def _hash(key: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8])

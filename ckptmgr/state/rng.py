@@ -51,6 +51,16 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def is_distributed() -> bool:
+    """Tell whether this process has a process group."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def seed_from(*values: object) -> int:
+    """Return 64 bits that depend on some numbers, strings and bytes alone."""
+    return int.from_bytes(hashlib.sha256(repr(values).encode()).digest()[:8])
+
+
 def seed_host(seed: int) -> None:
     """Seed the global streams of Python, numpy and torch's CPU from 64 bits."""
     random.seed(seed)
@@ -94,8 +104,7 @@ class GlobalRngHolder(Holder):
 
     def branch(self, saved: Any, label: object) -> Callable[[], object]:
         """Return what starts streams that depend only on `label` and another rank's `saved`."""
-        key = repr((label, saved["python"])).encode() + saved["torch"].numpy().tobytes()
-        seed = int.from_bytes(hashlib.sha256(key).digest()[:8])
+        seed = seed_from(label, saved["python"], saved["torch"].numpy().tobytes())
 
         def load() -> None:
             seed_host(seed)
@@ -109,7 +118,7 @@ class GlobalRngHolder(Holder):
         own = self._own_device()
         if own is None:
             return []
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed():
             return [own]  # the others belong to other ranks
         others = range(torch.get_device_module(own).device_count())
         return [own, *(torch.device(own.type, i) for i in others if i != (own.index or 0))]

@@ -12,7 +12,7 @@ from ckptmgr.state.fsdp import Unflattened
 from ckptmgr.state.holder import About, Misfit, Wanted, wanted_like
 from ckptmgr.state.optimizers import Entry, Member, OptimizerHolder, Parameters, undo_casts
 from ckptmgr.state.plain import map_tensors
-from ckptmgr.state.spread import Spread, as_spread, copy_into, distributed_like, is_sharded
+from ckptmgr.state.spread import Spread, as_spread, copy_into, distributed_like, is_a, is_sharded
 from ckptmgr.state.tensors import is_flattened
 
 
@@ -133,7 +133,7 @@ class ShardedOptimizerHolder(OptimizerHolder):
 
 
 def _is_zero(optimizer: object) -> bool:
-    return any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
+    return is_a(optimizer, "ZeroRedundancyOptimizer")
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -81,6 +81,11 @@ class Spread(torch.Tensor):
         return [Part(box, part.cut(box)) for part in self.parts for box in part.box.slabs(size)]
 
 
+def is_a(value: object, *names: str) -> bool:
+    """Like `isinstance`, by name, since torch's distributed classes take seconds to import."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
 def is_sharded(value: object) -> bool:
     """Tell whether `value` is a `Spread` or a DTensor, without importing DTensor."""
     return isinstance(value, Spread) or (

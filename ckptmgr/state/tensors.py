@@ -52,6 +52,13 @@ def _base_address(tensor: torch.Tensor) -> int:
     return int(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
 
 
+def tie_of(tensor: torch.Tensor) -> object:
+    """Return what is equal for two tensors just when they are the same view of the same memory."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
 def compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return a dense tensor's values as they read, in row-major order in host memory."""
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()

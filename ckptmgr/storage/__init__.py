@@ -1,7 +1,7 @@
 """Bytes on a store: all-or-nothing writes, ranged reads, listing, moving and deleting."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ckptmgr.errors import CheckpointError
@@ -16,6 +16,7 @@ __all__ = [
     "Upload",
     "open_folder",
     "open_parent",
+    "options_for",
     "protocol_of",
     "same_folder",
 ]
@@ -62,6 +63,16 @@ def open_parent(location: Location, options: Mapping[str, Any] | None = None) ->
     if name in ("", ".", ".."):
         raise CheckpointError(f"{text} names a folder. Give the location of a file.")
     return open_folder(parent + slash or ".", options), name
+
+
+def options_for(
+    location: object, meant_for: Iterable[Location | None], options: Mapping[str, Any] | None
+) -> Mapping[str, Any]:
+    """Return `options`, unless what they are `meant_for` is on another kind of remote store."""
+    remote = next((p for p in map(protocol_of, filter(None, meant_for)) if p != "file"), None)
+    if isinstance(location, str | os.PathLike) and remote in (None, protocol_of(location)):
+        return options or {}
+    return {}
 
 
 def same_folder(first: Folder, second: Folder) -> bool:

@@ -18,7 +18,7 @@ from ckptmgr.foreign.safetensors_format import CODES, header_for
 from ckptmgr.progress import progress
 from ckptmgr.state.args import record_args
 from ckptmgr.state.outline import read
-from ckptmgr.state.tensors import compact_on_host, why_unsavable
+from ckptmgr.state.tensors import compact_on_host, tie_of, why_unsavable
 from ckptmgr.storage import Location, open_parent
 from ckptmgr.threads import Task, run_parallel
 from ckptmgr.weights.finding import holder_for
@@ -109,8 +109,11 @@ def _untie(state: Mapping[Any, Any]) -> tuple[dict[str, torch.Tensor], dict[str,
     for key, value in state.items():
         if reason := _why_unfit(key, value):
             raise CheckpointError(f"Cannot save {key!r} as safetensors: {reason}. Leave it out.")
-        view = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
-        if value.numel() and (first := first_name.setdefault(view, key)) != key and "." in key:
+        if (
+            value.numel()
+            and (first := first_name.setdefault(tie_of(value), key)) != key
+            and "." in key
+        ):
             ties[key] = first
         else:
             tensors[key] = value

@@ -37,7 +37,7 @@ class Exporter:
         require(config)
         if run.team.expects_to_write:  # only rank 0 need see the inputs, or have room for a copy
             if config.directory:
-                self._destination.entries()
+                self._destination.require_room(config)
             self._inputs = self._read_inputs(module)
             rehearse(module, self._inputs, config)
 

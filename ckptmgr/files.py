@@ -15,7 +15,7 @@ from ckptmgr.foreign.torch_format import TYPES
 from ckptmgr.state.holder import listing
 from ckptmgr.state.outline import read
 from ckptmgr.state.pickling import pickle_data
-from ckptmgr.state.plain import revive, to_plain
+from ckptmgr.state.plain import revive, show_path, tensors_in, to_plain
 from ckptmgr.state.spread import Spread
 from ckptmgr.state.tensors import Handling
 from ckptmgr.storage import Location, open_parent
@@ -23,7 +23,11 @@ from ckptmgr.versions import library_versions
 
 
 class Saving:
-    """One file that is ready to be written. With `gather`, `obj` may hold `Spread`s."""
+    """One file that is ready to be written.
+
+    With `gather`, `obj` may hold `Spread`s. With `verbatim`, it is pickled as `torch.save` would,
+    whatever it holds.
+    """
 
     def __init__(
         self,
@@ -34,9 +38,12 @@ class Saving:
         pool: BufferPool | None = None,
         metadata: Metadata | None = None,
         gather: Callable[[Spread], torch.Tensor] | None = None,
+        verbatim: bool = False,
     ) -> None:
         self._folder, self._name = open_parent(location, options)
-        data, notes = to_plain(obj, "obj", {} if gather else None)
+        if verbatim:  # tensors that are more than their bytes are refused all the same
+            to_plain({show_path("", path): tensor for path, tensor in tensors_in(obj)}, "obj")
+        data, notes = (obj, []) if verbatim else to_plain(obj, "obj", {} if gather else None)
         records, allocator = pickle_data(data, Handling(gather=gather))
         if notes:
             records.append(pickle_data(notes).records[0]._replace(name=TYPES))

@@ -192,7 +192,9 @@ class Resume:
             return file
 
         file = team.agree(call, read)[reader]
-        wanted = partial(Restore(self._run.registry, skip, ()).wanted, location=file.path)
+        wanted = partial(
+            Restore(self._run.registry, skip, ()).wanted, location=file.path, rank=team.rank
+        )
         return file, distribute(self._run, call, reader, file, held.pop("contents", None), wanted)
 
     def _apply(self, restore: Restore, data: Any, file: Listed) -> None:

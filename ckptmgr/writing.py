@@ -17,6 +17,7 @@ from ckptmgr.ranks import Team
 from ckptmgr.run import Run
 from ckptmgr.sharded.gather import Abandoned, Gather
 from ckptmgr.sharded.layout import commit_records, shard_records
+from ckptmgr.sharded.likeness import sample
 from ckptmgr.sharded.outline import spread_large
 from ckptmgr.sharded.plan import Offer, Share, Source
 from ckptmgr.state.capture import Capture
@@ -60,7 +61,7 @@ class Write:
         if self.run.config.sharded:
             self._as_shards()
         elif team.agree(call, lambda: self.taken.is_sharded or None):
-            offers = team.agree(call, lambda: self._share.offer(), to=team.writers)
+            offers = team.agree(call, self._offer, to=team.writers)
             if team.agree(call, partial(self._as_gathered_file, offers)):
                 raise CheckpointError(f"{call} failed: the nodes did not write the same tensors.")
         else:
@@ -69,6 +70,16 @@ class Write:
     @cached_property
     def _share(self) -> Share:
         return Share(self.taken)
+
+    def _offer(self) -> Offer:
+        taken, team = self.taken, self.run.team
+        samples = sample(taken, team.size)
+        if self.run.config.sharded:
+            equal = taken.replicated()
+            taken.values = spread_large(
+                taken.values, lambda tensor: team.rank == 0 or tensor.data_ptr() in equal
+            )
+        return self._share.offer(samples)
 
     def _as_gathered_file(self, offers: Mapping[int, Offer]) -> bool | None:
         """Return True on a writer that had to give up because another did."""
@@ -100,13 +111,6 @@ class Write:
         names = [shard_name(file, metadata.write_id, rank) for rank in range(team.size)]
         held: dict[str, Any] = {}
 
-        def offer() -> Offer:
-            taken, equal = self.taken, self.taken.replicated()
-            taken.values = spread_large(
-                taken.values, lambda tensor: team.rank == 0 or tensor.data_ptr() in equal
-            )
-            return self._share.offer()
-
         def assign() -> list[int]:
             held["sources"] = self._share.plan(offers, balanced=True)
             masks = [0] * team.size  # a bit for each piece, since every rank is sent all of them
@@ -131,7 +135,7 @@ class Write:
             writer.snapshot()
             held["commit"] = partial(self._commit, writer, listing)
 
-        offers = team.agree(call, offer, to=[0])
+        offers = team.agree(call, self._offer, to=[0])
         mask = team.agree(call, lambda: None if team.rank else assign())[0][team.rank]
         sizes = team.agree(call, prepare_shard, to=[0])
         team.agree(call, lambda: None if team.rank else prepare_record())

@@ -1,6 +1,6 @@
 """What a folder holds, read from the files themselves: there is no index to go stale."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -109,6 +109,17 @@ def survey(folder: Folder) -> dict[str, Listed]:
 
     run_parallel((partial(visit, name) for name in files), folder.workers)
     return found
+
+
+def ranking_for(
+    records: Iterable[Metadata | None], metric: str | None, mode: str | None
+) -> tuple[str | None, Any]:
+    """Fill in what is unset from how the newest of some files ranked. No mode is guessed."""
+    ranked = [record for record in records if record and record.ranking]
+    ranking = max(ranked, key=lambda record: record.time).ranking if ranked else None
+    if ranking and metric in (None, ranking.metric):
+        return ranking.metric, mode or ranking.mode
+    return metric, mode
 
 
 def checkpoints_in(folder: Folder) -> list[CheckpointInfo]:

@@ -16,6 +16,10 @@ from ckptmgr.threads import run_parallel
 T = TypeVar("T")
 
 
+class MissingShard(DamagedError):
+    """The damage is no one tensor's."""
+
+
 def shard_metadata(record: Metadata, rank: int) -> Metadata:
     """Return what a shard says of itself, which ties it to its place in one save."""
     return Metadata(write_id=f"{record.write_id}.{rank}", time=record.time)
@@ -35,7 +39,7 @@ def read_shard(
     try:
         return read_archive(folder, name, checked)
     except NotFoundError:
-        raise damaged(location, f"its shard {name} is missing") from None
+        raise MissingShard(str(damaged(location, f"its shard {name} is missing"))) from None
 
 
 def copy_shards(

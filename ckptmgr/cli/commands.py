@@ -24,6 +24,7 @@ def _examples(*lines: str) -> str:
 def _run(module: str, function: str, arguments: dict[str, Any]) -> None:
     """Do a command's work, and turn whatever goes wrong into one message."""
     log.addHandler(handler := Warnings())
+    level = log.level
     try:
         with warnings.catch_warnings(action="ignore"):  # other libraries', about their own future
             getattr(import_module(f"ckptmgr.cli.{module}"), function)(**arguments)
@@ -35,6 +36,7 @@ def _run(module: str, function: str, arguments: dict[str, Any]) -> None:
         raise SystemExit(1) from None
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
 
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -108,7 +110,7 @@ def diff(**arguments: Any) -> None:
 def prune(**arguments: Any) -> None:
     """Show what the Keep rules would delete, and why.
 
-    The newest always stays, and is verified before anything is deleted. A mirror is left alone.
+    The newest always stays, and what stays is verified first. A mirror is left alone.
     """
     _run("tidying", "prune", arguments)
 
@@ -169,7 +171,10 @@ def convert(**arguments: Any) -> None:
 @click.option("--weight", "weights", type=float, multiple=True, help="Once for each checkpoint.")
 @_ema
 def average(**arguments: Any) -> None:
-    """Write the mean of some checkpoints' weights."""
+    """Write the mean of some checkpoints' weights.
+
+    Files go from oldest to newest, unless each name has a number after checkpoint, epoch or step.
+    """
     _run("converting", "average", arguments)
 
 
@@ -191,6 +196,7 @@ def average(**arguments: Any) -> None:
     help="Once for each input. Integers need their range.",
 )
 @click.option("--inputs", metavar="FILE", help="Example tensors, in place of --input.")
+@click.option("--prefix", help="Take only the weights below this, such as a Lightning attribute.")
 @click.option("--precision", type=_one_of(*get_args(Precision)))
 @click.option("--config", metavar="FILE", help="A config file whose `export` has further settings.")
 @_ema

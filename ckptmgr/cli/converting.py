@@ -8,17 +8,17 @@ import torch
 from ckptmgr import weights as library
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.cli import output
-from ckptmgr.cli.runs import is_file
+from ckptmgr.cli.runs import config_of, is_file, is_folder, one_checkpoint
 from ckptmgr.errors import CheckpointError, ConflictError, MismatchError, log
 from ckptmgr.files import Saving, save
-from ckptmgr.foreign import Source, keys, open_source
+from ckptmgr.foreign import Source
+from ckptmgr.foreign.layouts import layout_of, next_number
 from ckptmgr.foreign.source import not_imported
 from ckptmgr.state.outline import Stored, fill, read, read_each
 from ckptmgr.state.plain import map_tensors, revive
 from ckptmgr.state.spread import Spread
 from ckptmgr.state.tensors import tie_of
-from ckptmgr.weights.finding import find_weights
-from ckptmgr.weights.safetensors_files import cast
+from ckptmgr.weights.finding import bare_weights, cast
 
 _SAFETENSORS = ".safetensors"
 
@@ -28,7 +28,7 @@ def convert(
 ) -> None:
     """Write a checkpoint again, whole or as weights."""
     _require_free(destination)
-    with open_source(source, newest=True) as opened:
+    with one_checkpoint(source) as opened:
         if weights_only or ema or dtype or destination.lower().endswith(_SAFETENSORS):
             state = _weights_of(opened, ema)
             _write_weights(
@@ -36,33 +36,31 @@ def convert(
             )
         else:
             _write_whole(opened, destination)
-    output.show(f"Wrote {destination}")
+    output.show(f"Wrote {destination} from {opened.location}")
 
 
 def average(sources: tuple[str, ...], ema: bool, weights: tuple[float, ...], **rest: Any) -> None:
     """Write the mean of some checkpoints' weights."""
     _require_free(destination := rest.pop("output"))
-    is_run = len(sources) == 1 and not is_file(sources[0])
-    given = sources[0] if is_run else sources
-    _write_weights(
-        library.average(given, weights=weights or None, use_ema=ema, **rest), destination, {}
-    )
+    given: Any = sources
+    if len(sources) == 1 and not is_file((config := config_of(sources[0])).directory):
+        given, rest["storage_options"] = config.directory, config.storage_options
+    log.setLevel("INFO")  # which names those that were taken
+    mean = library.average(given, weights=weights or None, use_ema=ema, **rest)
+    _write_weights(mean, destination, {})
     output.show(f"Wrote {destination}")
 
 
 def _require_free(destination: str) -> None:
-    if is_file(destination):
+    if is_file(destination) or is_folder(destination):
         raise ConflictError(f"{destination} exists, and was left as it is. Pick another name.")
 
 
 def _weights_of(source: Source, ema: bool) -> dict[str, Any]:
     try:
-        values, about = find_weights(source, ema)
+        return dict(read(bare_weights(source, ema)))
     except MismatchError as error:
         raise MismatchError(str(error).replace("use_ema", "--ema")) from None
-    if frozen := about.get("frozen"):
-        log.warning("It was saved with skip_frozen, so %d frozen tensors are lacking.", len(frozen))
-    return dict(read({new: values[old] for old, new in keys.unwrapped(values).items()}))
 
 
 def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -83,6 +81,10 @@ def _write_whole(source: Source, destination: str) -> None:
     if source.unknown:
         reason = not_imported(source.location, source.unknown, can_trust=False)
         raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
+    if source.format in ("trainer", "accelerate", "dcp"):  # the folder's name may be all its N
+        number, _ = next_number(source, layout := layout_of(source))
+        data = {key: value for key, value in layout.data.items() if key != "state_dict"}
+        return save(read(data) | ({} if number is None else {"epoch": number - 1}), destination)
     metadata = source.metadata
     if metadata is None or metadata.number is None:
         return save(revive(read(source.outline), list(source.notes)), destination)

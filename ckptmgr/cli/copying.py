@@ -1,16 +1,18 @@
 """`ckptmgr cp`."""
 
-import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from ckptmgr.archive.copier import expected_crc, read_through
 from ckptmgr.archive.reader import ArchiveReader, damaged, read_archive
 from ckptmgr.catalog import names
-from ckptmgr.catalog.others import other_checkpoints
+from ckptmgr.catalog.history import DAMAGED
+from ckptmgr.catalog.listing import Listed, describe, survey
 from ckptmgr.cli import output
-from ckptmgr.cli.runs import is_file
+from ckptmgr.cli.runs import config_of, is_file, is_folder
 from ckptmgr.cli.verifying import checkpoints_at, require_sound
-from ckptmgr.errors import CheckpointError, ConflictError, StorageError
+from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError, log
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent
 
@@ -20,31 +22,57 @@ _SEALS = (".pth", ".metadata", ".index.json", "trainer_state.json")
 
 def cp(source: str, destination: str) -> None:
     """Copy a file with its shards, or a folder's files."""
-    for location in checkpoints_at(source, {}):
-        if not (is_file(location) and _facts(*open_parent(location))[0] is not None):
-            require_sound(location, None, "Nothing was copied.")  # ours are checked on their way
-    if not is_file(source):
-        return _copy_folder(open_folder(source), open_folder(destination))
-    folder, name = open_parent(source)
-    is_folder = os.path.isdir(destination) or "." not in destination.rpartition("/")[2]
-    target, new_name = (open_folder(destination), name) if is_folder else open_parent(destination)
+    if source.endswith(".index.json"):
+        raise CheckpointError(f"{source} only lists other files. Copy its folder.")
+    config = config_of(source)
+    source, options = config.directory, config.storage_options
+    for location in checkpoints_at(source, options):
+        is_ours = is_file(location, options) and _facts(*open_parent(location, options))[0]
+        if not is_ours:  # ours are checked on their way
+            require_sound(location, options, "Nothing was copied.")
+    if not is_file(source, options):
+        folder, target = open_folder(source, options), open_folder(destination, options)
+        if f"{target.url}/".startswith(f"{folder.url}/"):
+            raise CheckpointError(f"Cannot copy {folder.url} into itself.")
+        _require_one_run(survey(folder).values(), target)
+        return _copy_folder(folder, target, options)
+    folder, name = open_parent(source, options)
+    if is_folder(destination, options) or "." not in destination.rpartition("/")[2]:
+        target, new_name = open_folder(destination, options), name
+    else:
+        target, new_name = open_parent(destination, options)
+    if names.number_of(new_name) is not None:
+        _require_one_run([describe(folder, name)], target)
     return _copy_checkpoint(folder, name, target, new_name)
 
 
-def _copy_folder(folder: Folder, target: Folder) -> None:
-    files = folder.sizes()
-    for name in other_checkpoints(folder.items()):
-        if name not in files:
-            _copy_folder(open_folder(folder.locate(name)), open_folder(target.locate(name)))
-    numbers = {name: number for number, name in names.numbered(files)}
-    wanted = (n for n in files.keys() - names.shards(files).keys() if not n.endswith(".tmp"))
+def _require_one_run(files: Iterable[Listed], target: Folder) -> None:
+    """A resume takes the highest N, whichever run it is of."""
+    ours = {file.run_id for file in files}
+    there = survey(target)
+    for _, name in names.numbered(there):
+        if there[name].run_id and there[name].run_id not in ours and any(ours):
+            raise ConflictError(f"{target.locate(name)} is another run's. Use another folder.")
+
+
+def _copy_folder(folder: Folder, target: Folder, options: Mapping[str, Any]) -> None:
+    items = folder.items()
+    for name in sorted(name for name, item in items.items() if item.is_folder):
+        if name.startswith(f"{DAMAGED}-"):
+            log.warning("Leaving out %s.", folder.locate(name))
+        else:
+            inner = (open_folder(each.locate(name), options) for each in (folder, target))
+            _copy_folder(next(inner), next(inner), options)
+    files = [name for name, item in items.items() if name and not item.is_folder]
+    numbers, shards = {name: number for number, name in names.numbered(files)}, names.shards(files)
+    wanted = (name for name in files if name not in shards and not name.endswith(".tmp"))
     for name in sorted(wanted, key=lambda n: (n.endswith(_SEALS), numbers.get(n, -1), n)):
         _copy_checkpoint(folder, name, target, name)
 
 
 def _copy_checkpoint(folder: Folder, name: str, target: Folder, new_name: str) -> None:
     crc, shards = _facts(folder, name)
-    is_new = not is_file(target.locate(new_name))
+    is_new = not _holds(target, new_name)
     size = 0
     if not is_new:  # first, so that a refusal leaves no shards behind
         size = _copy_file(folder, name, target, new_name, crc)
@@ -71,7 +99,7 @@ def _facts(folder: Folder, name: str) -> tuple[int | None, list[str]]:
 
 def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: int | None) -> int:
     location = target.locate(new_name)
-    if is_file(location):
+    if _holds(target, new_name):
         found, size = _read(target, new_name)
         if found != (_read(folder, name)[0] if crc is None else crc):
             raise ConflictError(f"{location} exists and differs, so it was left as it is.")
@@ -94,6 +122,12 @@ def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: in
         target.delete(new_name)
         raise StorageError(f"{location} did not read back as it was written, and was deleted.")
     return file.size
+
+
+def _holds(folder: Folder, name: str) -> bool:
+    with suppress(NotFoundError), folder.open(name):
+        return True
+    return False
 
 
 def _read(folder: Folder, name: str) -> tuple[int, int]:

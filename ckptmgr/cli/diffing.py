@@ -8,8 +8,9 @@ import numpy as np
 from rich.text import Text
 
 from ckptmgr.cli import output
+from ckptmgr.cli.runs import one_checkpoint
 from ckptmgr.cli.trees import brief, kind, label, leaves, shown, slices
-from ckptmgr.foreign import Source, keys, open_source
+from ckptmgr.foreign import Source, keys
 from ckptmgr.foreign.layouts import is_weights, layout_of
 from ckptmgr.progress import progress
 from ckptmgr.state.outline import is_tensor, read_each
@@ -22,7 +23,7 @@ _MOST_KEYS = 40
 
 def diff(first: str, second: str, as_json: bool) -> None:
     """Print what differs between two checkpoints, reading a few tensors of each at a time."""
-    with open_source(first, newest=True) as one, open_source(second, newest=True) as other:
+    with one_checkpoint(first) as one, one_checkpoint(second) as other:
         a, b = _flat(one), _flat(other)
         pairs = {path: (a[path], b[path]) for path in a if path in b}
         layers = _movement({path: pair for path, pair in pairs.items() if _is_comparable(*pair)})

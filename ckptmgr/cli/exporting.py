@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from ckptmgr.catalog import names
+from ckptmgr.catalog.listing import survey
 from ckptmgr.cli import output
-from ckptmgr.config import read_config
+from ckptmgr.cli.runs import config_of, folder_of, is_folder, one_checkpoint, rules
+from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.deploy import pipeline
-from ckptmgr.errors import CheckpointError
+from ckptmgr.errors import CheckpointError, NotFoundError
 from ckptmgr.export_settings import ExportConfig, InputSpec
-from ckptmgr.foreign import open_source
+from ckptmgr.policy import ranked
 from ckptmgr.weights import load_weights
 
 
@@ -22,6 +25,7 @@ def export(
     model: str,
     specs: tuple[str, ...],
     config: str | None,
+    prefix: str | None,
     ema: bool,
     as_json: bool,
     **given: Any,
@@ -36,10 +40,14 @@ def export(
         raise CheckpointError("Say what to make, as in --format onnx.")
     settings = dict(ExportConfig(**values))
     del settings["directory"]
-    ema = settings.pop("weights") == "ema" or ema
-    with open_source(checkpoint, newest=True) as source:
-        path = source.location
-    load_weights(module := _build(model), path, use_ema=ema)
+    weights, run = settings.pop("weights"), config_of(checkpoint)
+    if weights == "best" and is_folder(run.directory, run.storage_options):
+        path = _best_in(run)
+    else:
+        with one_checkpoint(checkpoint) as source:
+            path = source.location
+    options: dict[str, Any] = {"use_ema": ema or weights == "ema", "prefix": prefix}
+    load_weights(module := _build(model), path, **options, storage_options=run.storage_options)
     artifacts = pipeline.export(module, directory=directory, checkpoint=path, **settings).values()
     fields = "format", "path", "verified", "max_error", "reason"
     rows = [{name: getattr(artifact, name) for name in fields} for artifact in artifacts]
@@ -50,7 +58,16 @@ def export(
         for a in artifacts
     )
     cells = ([a.format, a.path, note] for a, note in zip(artifacts, notes, strict=True))
-    return output.show(output.table(["", "", ""], cells))
+    return output.show(f"From {path}", output.table(["", "", ""], cells))
+
+
+def _best_in(run: CheckpointConfig) -> str:
+    files = survey(folder_of(run))
+    keep, _ = rules(run, files.values(), metric=None)
+    numbered = {number: files[name] for number, name in names.numbered(files)}
+    if not (order := ranked(keep, {number: file.metrics for number, file in numbered.items()})):
+        raise NotFoundError(f"{run.directory} has no best checkpoint, since none has a score.")
+    return numbered[order[0]].path
 
 
 def _spec(text: str) -> InputSpec:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from rich.text import Text
 
 from ckptmgr.cli import output
+from ckptmgr.cli.runs import one_checkpoint
 from ckptmgr.cli.trees import brief, children, kind, label, leaves, shown, slices, tensors_of
 from ckptmgr.errors import log
-from ckptmgr.foreign import Source, open_source
+from ckptmgr.foreign import Source
 from ckptmgr.foreign.source import not_imported
 from ckptmgr.progress import progress
 from ckptmgr.state.outline import is_tensor, read_each
@@ -28,7 +29,7 @@ class _Stats(NamedTuple):
 
 def inspect(file: str, stats: bool, show_all: bool, as_json: bool) -> None:
     """Print a checkpoint's tree."""
-    with open_source(file, newest=True) as source:
+    with one_checkpoint(file) as source:
         figures = _measure(source.outline) if stats else {}
     if as_json:
         return output.show_json(_as_data(source, figures))

@@ -46,7 +46,7 @@ def ls(run: str, mirror: str | None, metric: str | None, mode: str | None, as_js
         _survey_mirror(open_folder(config.mirror, options), here, folder) if config.mirror else {}
     )
     files = there | here
-    keep = rules(config, files.values(), metric=metric, mode=mode)
+    keep, has_mode = rules(config, files.values(), metric=metric, mode=mode)
     rows = []
     for name in [*(name for _, name in names.numbered(files)), *names.named(files)]:
         file, number = files[name], names.number_of(name)
@@ -57,7 +57,7 @@ def ls(run: str, mirror: str | None, metric: str | None, mode: str | None, as_js
         if name in there and file.write_id == there[name].write_id:
             row.marks.append("mirrored" if name in here else "mirror only")
         row.marks += ["sharded"] * bool(file.shards) + ["unreadable"] * bool(file.problem)
-    _mark_latest_and_best(rows, keep)
+    _mark_latest_and_best(rows, keep if has_mode else Keep())
     others = [_Row(n, None, folder.locate(n), *items[n][:2]) for n in other_checkpoints(items)]
     folders = (partial(_measure, row, options) for row in others if items[row.name].is_folder)
     run_parallel(folders, folder.workers)

@@ -68,7 +68,10 @@ class Warnings(logging.Handler):
     """Shows the library's log on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        show(text(record.getMessage(), "yellow"), stderr=True)
+        show(
+            text(record.getMessage(), "yellow" if record.levelno > logging.INFO else ""),
+            stderr=True,
+        )
 
 
 def _strict(value: Any) -> Any:

@@ -1,22 +1,25 @@
 """Turns a command's arguments into a run's folders, files and rules."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
-from ckptmgr.catalog.listing import Listed
+from ckptmgr.catalog.listing import Listed, ranking_for
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.config_files import PARSERS
 from ckptmgr.errors import CheckpointError
 from ckptmgr.policy import Keep
 from ckptmgr.storage import Folder, open_folder, open_parent
 
+if TYPE_CHECKING:
+    from ckptmgr.foreign import Source
+
 
 def config_of(run: str, mirror: str | None = None) -> CheckpointConfig:
     """Return the config that `run` is the file of, or else one with `run` as its directory."""
-    is_file = run.lower().endswith(tuple(PARSERS)) and not os.path.isdir(run)
-    config = read_config(run if is_file else {"directory": run})
+    is_config = run.lower().endswith(tuple(PARSERS)) and not run.endswith(".index.json")
+    config = read_config(run if is_config and not os.path.isdir(run) else {"directory": run})
     return read_config(dict(config) | {"mirror": mirror}) if mirror else config
 
 
@@ -29,6 +32,13 @@ def is_file(location: str, options: Mapping[str, Any] | None = None) -> bool:
     return False
 
 
+def is_folder(location: str, options: Mapping[str, Any] | None = None) -> bool:
+    """Tell whether there is a folder at `location`. On an object store, it must hold something."""
+    with suppress(CheckpointError):
+        return os.path.isdir(location) or bool(open_folder(location, options).items())
+    return False
+
+
 def folder_of(config: CheckpointConfig) -> Folder:
     """Return a run's folder."""
     if is_file(config.directory, config.storage_options):
@@ -38,13 +48,29 @@ def folder_of(config: CheckpointConfig) -> Folder:
     return open_folder(config.directory, config.storage_options)
 
 
-def rules(config: CheckpointConfig, files: Iterable[Listed], **given: Any) -> Keep:
-    """Return the rules that were `given`, over the config's, over the run's own last ranking."""
-    ranked = (file for file in files if file.metadata and file.metadata.ranking)
-    newest = max(ranked, key=Listed.age, default=None)
-    ranking = newest.metadata.ranking if newest and newest.metadata else None
-    values = config.keep.model_dump(exclude_unset=True)
+def rules(config: CheckpointConfig, files: Iterable[Listed], **given: Any) -> tuple[Keep, bool]:
+    """Return the rules that were `given`, over the config's, over the run's own last ranking.
+
+    Also tell whether any of those says which end of the metric is best.
+    """
+    values = config.keep.model_dump()
+    if not config.keep.metric or given["metric"] not in (None, config.keep.metric):
+        values["mode"] = None
     values |= {key: value for key, value in given.items() if value is not None}
-    if ranking and values.get("metric") in (None, ranking.metric):
-        values = {"mode": ranking.mode} | values | {"metric": ranking.metric}
-    return Keep(**values)
+    metric, mode = ranking_for((file.metadata for file in files), values["metric"], values["mode"])
+    values.update(metric=metric, mode=mode or "min")
+    return Keep(**values), mode is not None
+
+
+@contextmanager
+def one_checkpoint(location: str) -> "Iterator[Source]":
+    """Open a checkpoint, or a run's newest. A folder's own weights come before its subfolders."""
+    from ckptmgr.foreign.opening import WEIGHTS, open_source  # which imports torch
+
+    config = config_of(location)
+    location, options = config.directory, config.storage_options
+    has_own = (
+        is_folder(location, options) and open_folder(location, options).items().keys() & WEIGHTS
+    )
+    with open_source(location, options, newest=not has_own) as source:
+        yield source

@@ -18,13 +18,17 @@ def prune(run: str, yes: bool, as_json: bool, **given: Any) -> None:
     config = config_of(run)
     history = History(folder := folder_of(config))
     files = survey(folder)
-    keep = rules(config, files.values(), **given)
+    keep, has_mode = rules(config, files.values(), **given)
     if not (keep.last or keep.best or keep.every):
         raise CheckpointError("Say what to keep: --last, --best or --every, or a config file.")
     if not (numbered := names.numbered(files)):
         raise NotFoundError(f"{folder.url} holds no checkpoint-N.pth.")
     if keep.best and all(score(keep, files[name].metrics) is None for _, name in numbered):
         raise NotFoundError(f"No checkpoint has a score for {keep.metric!r}. Check --metric.")
+    if keep.best and not has_mode:
+        raise CheckpointError(
+            f"The run does not rank by {keep.metric!r}. Say which end is best: --mode min or max."
+        )
     head, newest = numbered[-1]
     history.adopt(files, head, files[newest].run_id)
     reasons = retained_files(keep, history.files)
@@ -35,7 +39,8 @@ def prune(run: str, yes: bool, as_json: bool, **given: Any) -> None:
     ]
     doomed = [row for row in rows if not row["keep"]]
     if yes and doomed:
-        require_sound(files[newest].path, config.storage_options, "Nothing was deleted.")
+        for name in {newest, *filter(reasons.get, reasons)}:  # one of the others may be needed
+            require_sound(files[name].path, config.storage_options, "Nothing was deleted.")
         history.precheck(head, newest)
         history.prune(keep)
         if left := [name for name in history.files if reasons.get(name) == []]:
@@ -45,7 +50,7 @@ def prune(run: str, yes: bool, as_json: bool, **given: Any) -> None:
     keeping, deleting = output.text("keep", "green"), output.text("delete", "red")
     cells = ([r["number"], keeping if r["keep"] else deleting, r["reason"]] for r in rows)
     total = output.size(sum(row["size"] for row in doomed))
-    summary = f"{output.counted(len(doomed), 'checkpoint')}, {total}"
+    summary = f"{output.counted(len(doomed), 'checkpoint')} in {folder.url}, {total}"
     ending = f"Deleted {summary}." if yes else f"Would delete {summary}. Add --yes to do it."
     return output.show(output.table([">N", "", "why"], cells), "", ending)
 
@@ -53,8 +58,9 @@ def prune(run: str, yes: bool, as_json: bool, **given: Any) -> None:
 def _verdict(file: Listed, reasons: list[str] | None, keep: Keep) -> dict[str, Any]:
     if reasons is None:
         return {"keep": True, "reason": "cannot be read" if file.problem else "another run's"}
+    end = "lowest" if keep.mode == "min" else "highest"
     failed = [f"not in the last {keep.last}"] * bool(keep.last)
-    failed += [f"not in the best {keep.best} by {keep.metric}"] * bool(keep.best)
+    failed += [f"not in the {keep.best} {end} by {keep.metric}"] * bool(keep.best)
     failed += [f"not one of every {keep.every}"] * bool(keep.every)
     return {"keep": bool(reasons), "reason": ", ".join(reasons or failed)}
 
@@ -71,6 +77,10 @@ def rollback(run: str, number: int, mirror: str | None) -> None:
     alone = Run(config, Registry({}, None, None, None), Team(None, True, config), None)
     folders = [history.folder for history in reversed(alone.histories)]
     files = [file for folder in folders for file in survey(folder).values()]
+    if mirror and not survey(folders[-1]):
+        raise NotFoundError(
+            f"The mirror {folders[-1].url} holds no checkpoint. Check its location."
+        )
     markers = {marker for folder in folders for marker in markers_in(folder)}
     if not (copies := [file for file in files if names.number_of(file.name) == number]):
         raise NotFoundError(f"{url} has no checkpoint {number}. `ckptmgr ls` shows what it has.")

@@ -10,10 +10,9 @@ from ckptmgr.archive.copier import check_whole, expected_crc
 from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
 from ckptmgr.catalog.others import other_checkpoints
-from ckptmgr.catalog.shards import read_shard
+from ckptmgr.catalog.shards import MissingShard, read_shard
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import config_of, is_file
-from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent
@@ -35,8 +34,7 @@ class Verdict:
 
 def verify(location: str, as_json: bool) -> None:
     """Check a checkpoint, or each one in a run."""
-    is_index = location.endswith(".index.json")  # of safetensors, and no config
-    config = CheckpointConfig(directory=location) if is_index else config_of(location)
+    config = config_of(location)
     options = config.storage_options
     verdicts = []
     for path in checkpoints_at(config.directory, options):
@@ -78,7 +76,7 @@ def check(location: str, options: Options) -> Verdict:
             return verdict
     except CheckpointError as error:
         verdict.problem = str(error)
-        if not isinstance(error, DamagedError):
+        if not isinstance(error, DamagedError) or isinstance(error, MissingShard):
             return verdict
     try:
         _check_tensors(location, options, verdict)
@@ -117,10 +115,12 @@ def _check_file(folder: Folder, archive: ArchiveReader) -> None:
 def _check_tensors(location: str, options: Options, verdict: Verdict) -> None:
     from ckptmgr.cli.trees import label, tensors_of
     from ckptmgr.foreign import open_source
+    from ckptmgr.foreign.layouts import require_finished
     from ckptmgr.sharded.parcels import batches
     from ckptmgr.state.outline import read
 
     with open_source(location, options) as source:
+        require_finished(source)
         verdict.has_checksums &= source.format in ("zip", "dcp")
         tensors = tensors_of(source.outline)
         with progress("Verifying", sum(tensor.nbytes for tensor in tensors.values())) as advance:

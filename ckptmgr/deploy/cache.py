@@ -4,8 +4,12 @@ import hashlib
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,9 +23,13 @@ from ckptmgr.deploy.targets import torchscript
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
 from ckptmgr.export_settings import ExportConfig, Mode, Precision
+from ckptmgr.state.fingerprint import members
 from ckptmgr.state.frozen import digest
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
+
+_MODULE_INTERNALS = vars(nn.Module()).keys()
+_MAX_DEPTH = 6
 
 
 def cached_torchscript(
@@ -36,7 +44,7 @@ def cached_torchscript(
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     tolerance: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> torch.jit.ScriptModule:
+) -> "torch.jit.ScriptModule":
     """Return verified TorchScript of `model` with the checkpoint's weights. `model` is unchanged.
 
     It is kept in `directory`, by default the checkpoint's location plus `.torchscript`. It is built
@@ -55,6 +63,7 @@ def cached_torchscript(
     is_ours = not directory
     directory = directory or f"{str(checkpoint).rstrip('/')}.torchscript"
     cache, copy = Destination(directory, storage_options), private_copy(model)
+    cache.is_scratch = is_ours
     options = options_for(checkpoint, [directory], storage_options)
     load_weights(copy, checkpoint, storage_options=options)
     bound = Inputs(copy, config, options_for(config.inputs, [directory], storage_options))
@@ -76,6 +85,7 @@ def _look_up(cache: Destination, key: str, is_ours: bool) -> Any:
             raise
         log.warning("Rebuilding a damaged cache. %s", error)
         cache.folder.delete(MANIFEST)
+        cache.is_scratch = True
         return None
     try:
         entry = entries.get("torchscript")
@@ -99,19 +109,29 @@ def _key(model: nn.Module, inputs: Inputs, config: ExportConfig) -> str:
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
-    """Return the attributes that a trace would fix, as far as they can be compared."""
-    values = {k: digest(v) or v for k, v in vars(module).items() if k != "training"}
-    return {name: value for name, value in values.items() if _is_simple(value)}
+    """Return the attributes that a trace would fix."""
+    return {k: _facts(v) for k, v in vars(module).items() if k not in _MODULE_INTERNALS}
 
 
-def _is_simple(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_simple, value))
-    return isinstance(value, int | float | str)
+def _facts(value: Any, depth: int = 0) -> object:
+    """Return what can be compared of a value, and is the same in every process."""
+    if isinstance(value, int | float | str | Enum | torch.dtype | None):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return digest(value) if isinstance(value, torch.Tensor) else repr(value.tolist())
+    if isinstance(value, nn.Module | ModuleType) or depth > _MAX_DEPTH:
+        return None
+    if isinstance(value, set | frozenset):
+        return sorted(repr(_facts(item, depth + 1)) for item in value)
+    if isinstance(value, partial):
+        return _facts((value.func, value.args, value.keywords), depth + 1)
+    if isinstance(value, type) or inspect.isroutine(value):
+        return getattr(value, "__qualname__", None), _source(value)
+    return [(str(key), _facts(item, depth + 1)) for key, item in members(value)]
 
 
-def _source(kind: type) -> str:
-    if not kind.__module__.startswith("torch."):
+def _source(code: Any) -> str:
+    if not str(getattr(code, "__module__", "")).startswith("torch."):
         with suppress(OSError, TypeError):  # it is built in, or was typed at a prompt
-            return inspect.getsource(kind)
+            return inspect.getsource(code)
     return ""

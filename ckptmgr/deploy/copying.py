@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import update_wrapper
+from types import CellType, FunctionType, MethodType
 from typing import Any, Literal, overload
 
 import torch
@@ -110,7 +113,53 @@ def _copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
         twin = copy.deepcopy(root, memo)
         for part in twin.modules():
             _tidy(vars(part), memo)
+    _rebind(twin, memo)
+    if hasattr(twin, "_jit_is_scripting"):  # or a tracer trips over a LightningModule's `trainer`
+        twin._jit_is_scripting = True  # type: ignore[assignment]
     return twin
+
+
+def _rebind(twin: nn.Module, memo: dict[int, Any]) -> None:
+    """`deepcopy` shares functions, so a closure over the model would run the live one."""
+
+    def rebound(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(rebound, value))
+        if type(value) in (dict, OrderedDict):
+            return type(value)({key: rebound(item) for key, item in value.items()})
+        if not isinstance(value, FunctionType) or not (value.__closure__ or value.__defaults__):
+            return value
+        if id(value) not in functions:
+            cells = tuple(CellType() for _ in value.__closure__ or ())
+            functions[id(value)] = new = FunctionType(
+                value.__code__, value.__globals__, None, None, cells
+            )
+            update_wrapper(new, value)
+            new.__kwdefaults__ = value.__kwdefaults__
+            new.__defaults__ = tuple(map(copied, value.__defaults__ or ()))
+            for cell, old in zip(cells, value.__closure__ or (), strict=True):
+                with suppress(ValueError):  # it is empty
+                    cell.cell_contents = copied(old.cell_contents)
+        return functions[id(value)]
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, copied(value.__self__))
+        if isinstance(value, FunctionType):
+            return rebound(value)
+        return value if memo.get(id(value)) is None else memo[id(value)]
+
+    functions: dict[int, FunctionType] = {}
+    for part in twin.modules():
+        for name, value in list(vars(part).items()):
+            if _holds_function(value):
+                vars(part)[name] = rebound(value)
+
+
+def _holds_function(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple)
+    return any(isinstance(each, FunctionType) for each in (items if is_container else [value]))
 
 
 def _is_distributed(hook: object) -> bool:

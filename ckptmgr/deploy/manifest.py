@@ -1,8 +1,8 @@
 """A folder of artifacts: publishing into it, its manifest, and loading from it."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,9 +11,9 @@ from ckptmgr.deploy import transfer
 from ckptmgr.deploy.engine import CONFIG
 from ckptmgr.deploy.errors import ModelLoadError, failing_as
 from ckptmgr.deploy.job import Entry
-from ckptmgr.deploy.targets import TARGETS
+from ckptmgr.deploy.targets import TARGETS, main_name
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError
-from ckptmgr.export_settings import Format
+from ckptmgr.export_settings import ExportConfig, Format
 from ckptmgr.storage import Location, open_folder
 from ckptmgr.storage.base import missing
 from ckptmgr.storage.local import LocalFolder
@@ -72,19 +72,44 @@ class Destination:
 
     def __init__(self, directory: Location, options: Mapping[str, Any] | None) -> None:
         self.folder, self.options = open_folder(directory, options), options
+        self.is_scratch = False
+        """Whether a file may be replaced though no export is known to have written it."""
 
     def entries(self) -> dict[str, Entry]:
         """Return what the manifest lists, by format."""
+        return dict(self._manifest()["artifacts"])
+
+    def require_room(self, config: ExportConfig) -> None:
+        """Raise if the folder cannot be used, or an export would replace somebody's file."""
+        self._require_ours(self._manifest(), [main_name(name, config) for name in config.formats])
+
+    def _manifest(self) -> dict[str, Any]:
         if MANIFEST not in self.folder.sizes():
-            return {}
+            return {_VERSION_KEY: _VERSION, "artifacts": {}}
         manifest = transfer.read_json(self.folder, MANIFEST)
-        entries = manifest.get("artifacts")
-        if manifest.get(_VERSION_KEY) != _VERSION or not isinstance(entries, dict):
+        if manifest.get(_VERSION_KEY) != _VERSION or not isinstance(
+            manifest.get("artifacts"), dict
+        ):
             raise ConflictError(
                 f"{self.folder.locate(MANIFEST)} was written by another tool, or by a later "
                 "ckptmgr. Use another folder."
             )
-        return entries
+        return manifest
+
+    def _require_ours(self, manifest: Mapping[str, Any], names: list[str]) -> None:
+        ours = {
+            *manifest.get("begun", ()),
+            *(e.get("path") for e in manifest["artifacts"].values()),
+        }
+        for name in sorted(self.folder.items().keys() & {*names} - ours):
+            if not self.is_scratch:
+                raise ConflictError(
+                    f"{self.folder.locate(name)} was not written by an export, and was left as it "
+                    "is. Use another folder."
+                )
+
+    def _put(self, manifest: Mapping[str, Any]) -> AbstractContextManager[Callable[[], None]]:
+        return transfer.uploading(self.folder, {MANIFEST: transfer.to_json(manifest)})
 
     def publish(self, path: Path, entry: Entry) -> Artifact:
         """Publish a local artifact and its side files, and then list it in the manifest."""
@@ -100,12 +125,18 @@ class Destination:
         with suppress(StorageError):  # tidying may need a permission that writing does not
             folder.sweep("rank" if is_folder else "model.")
         with transfer.uploading(folder, {file.name: file for file in files}) as commit:
-            entries = self.entries()
-            replaced = entries.get(entry["format"], {}).get("files", {})
-            text = transfer.to_json(
-                {_VERSION_KEY: _VERSION, "artifacts": entries | {entry["format"]: entry}}
-            )
-            with transfer.uploading(self.folder, {MANIFEST: text}) as commit_manifest:
+            self._require_ours(manifest := self._manifest(), [path.name])
+            entries, begun = manifest["artifacts"], {*manifest.get("begun", ())}
+            before = entries.get(entry["format"], {})
+            replaced = before.get("files", {})
+            if before.get("path") != path.name:  # or after a kill it would pass for a stranger's
+                with self._put(manifest | {"begun": sorted(begun | {path.name})}) as commit_claim:
+                    commit_claim()
+            done = {
+                "artifacts": entries | {entry["format"]: entry},
+                "begun": sorted(begun - {path.name}),
+            }
+            with self._put(manifest | done) as commit_manifest:
                 if is_folder:  # whose files keep their names, so it is withdrawn while they change
                     folder.delete(main.name)
                 commit()

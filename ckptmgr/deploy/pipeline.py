@@ -119,7 +119,7 @@ def _export_copy(
     """Export each format. One that fails does not hold back the others."""
     artifacts: dict[str, Artifact] = {}
     failures: dict[str, CheckpointError] = {}
-    destination.entries()  # a folder that cannot be used should say so before the work
+    destination.require_room(config)  # a folder that cannot be used should say so before the work
     with open_job(model, inputs, config) as job:
         job.child.start()
         for name in config.formats:

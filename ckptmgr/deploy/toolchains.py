@@ -21,6 +21,8 @@ _MODULES = {
 
 def require(config: ExportConfig) -> None:
     """Raise unless this machine can make every format, and say what to install."""
+    if "torchscript" in config.formats:
+        require_torchscript()
     for name in config.formats:
         modules = _MODULES.get(name, []) + ([tensorrt_module()] if name == "tensorrt" else [])
         require_modules(name, *modules)
@@ -35,6 +37,15 @@ def require(config: ExportConfig) -> None:
     device = torch.device(config.device)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise CheckpointError(f"Cannot export for {device}: torch sees {count} GPUs here.")
+
+
+def require_torchscript() -> None:
+    """Raise if this torch is one of those that have dropped TorchScript."""
+    if not hasattr(torch.jit, "trace"):
+        raise CheckpointError(
+            f"torch {torch.__version__} has no TorchScript. Use the format pt2, or an older torch "
+            "such as 2.13."
+        )
 
 
 def require_modules(format: str, *modules: str) -> None:

@@ -126,12 +126,17 @@ def _undo_dcp(value: Any) -> Any:
     return {int(key) if str(key).isdecimal() else key: _undo_dcp(v) for key, v in value.items()}
 
 
+def require_finished(source: Source) -> None:
+    """Raise if a Trainer's folder lacks the file that it writes last."""
+    if source.format == "trainer" and TRAINER_STATE not in source.outline:
+        raise damaged(source.location, f"it has no {TRAINER_STATE}.json: its save never ended")
+
+
 def next_number(source: Source, layout: Layout) -> tuple[int | None, str | None]:
     """Return the N at which the run goes on, if it says, and any doubt that there is about it."""
     data, name = layout.data, source.location.rstrip("/").rpartition("/")[2]
     if source.format == "trainer":
-        if TRAINER_STATE not in data:
-            raise damaged(source.location, f"it has no {TRAINER_STATE}.json: its save never ended")
+        require_finished(source)
         return _whole(data[TRAINER_STATE].get("global_step")), None
     if layout.tool == "Lightning":
         return _next_lightning_epoch(data)
@@ -141,7 +146,10 @@ def next_number(source: Source, layout: Layout) -> tuple[int | None, str | None]
     if (epoch := _whole(data.get("epoch", in_name))) is not None:
         # timm's first version, like the script that it grew from, stored the epoch to come.
         is_ahead = "state_dict" in data and (_whole(data.get("version")) or 1) < 2
-        return epoch + (not is_ahead or epoch == in_name), None
+        if is_ahead and epoch != in_name:
+            is_sure = "version" in data
+            return epoch, None if is_sure else "its 'epoch' is taken as the one to come"
+        return epoch + 1, None
     for key in _STEP_KEYS:
         if (steps := _whole(data.get(key))) is not None:
             return steps, f"its {key!r} is taken as a count of finished steps"
@@ -156,7 +164,9 @@ def _next_lightning_epoch(data: Mapping[Any, Any]) -> tuple[int | None, str | No
         return _whole(data.get("epoch")), None
     epochs = loop["epoch_progress"]["total"]
     if epochs["started"] <= epochs["processed"]:
-        return _whole(epochs["processed"]), None
+        batches = loop["epoch_loop.batch_progress"]
+        is_cut = batches["current"]["completed"] and not batches.get("is_last_batch")
+        return _whole(epochs["processed"]), "its last epoch was stopped early" if is_cut else None
     if loop["epoch_loop.batch_progress"].get("is_last_batch"):  # saved after validation
         return _whole(epochs["started"]), None
     doubt = f"it was saved within that epoch, after {data.get('global_step')} steps in all"

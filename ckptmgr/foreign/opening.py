@@ -25,7 +25,7 @@ from ckptmgr.threads import run_parallel
 TRAINER_STATE = "trainer_state"
 
 # Where a folder has its weights in several forms, transformers takes them in this order too.
-_WEIGHTS = [
+WEIGHTS = [
     f"{name}{index}"
     for name in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
     for index in ("", ".index.json")
@@ -126,7 +126,7 @@ class _Opener:
             return dcp_format.open_dcp(folder, sizes, self._trust)
         if any(name.endswith(".distcp") for name in sizes):
             raise damaged(folder.url, f"it has no {dcp_format.INDEX}, so its save never finished")
-        if weights := next((name for name in _WEIGHTS if name in sizes), None):
+        if weights := next((name for name in WEIGHTS if name in sizes), None):
             return self._training_folder(folder, sizes, self._file(self._open(folder, weights)))
         found = _candidates(folder, sizes)
         if not found:

@@ -188,7 +188,8 @@ class Team:
             self.rank, self.size = group.rank(), group.size()
             if self.size > 1:
                 if group not in _channels:
-                    _channels[group] = Channel(group.get_group_store(), self.rank, self.size)
+                    store = dist.distributed_c10d._get_process_group_store(group)
+                    _channels[group] = Channel(store, self.rank, self.size)
                 self.channel = _channels[group]
         elif not self._solo and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             raise CheckpointError(

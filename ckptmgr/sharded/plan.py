@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.sharded.likeness import Samples, require_alike, unequal
 from ckptmgr.sharded.outline import put_together, stand_ins, take_apart
 from ckptmgr.state.capture import Capture
 from ckptmgr.state.pickling import to_bytes
@@ -23,6 +24,7 @@ class Offer(NamedTuple):
     """Each piece's key path, box, and whole shape. Pickled, so that a repeat is cheap to spot."""
     entries: dict[str, dict[str, bytearray]]
     """By optimizer, the outline of the entries that this rank has."""
+    samples: Samples
 
 
 class Source(NamedTuple):
@@ -42,27 +44,28 @@ class Share:
         self.pieces: list[tuple[Spread, Part]] = [(spread, part) for _, spread, part in found]
         self._listing = [(path, tuple(part.box), tuple(s.shape)) for path, s, part in found]
 
-    def offer(self) -> Offer:
+    def offer(self, samples: Samples) -> Offer:
         """Return what `plan` needs to know of this rank."""
         taken = self._taken
         entries = {
             name: to_bytes([take_apart(taken.values[name]["state"])[0], taken.about[name]["types"]])
             for name in taken.partial
         }
-        return Offer(pickle.dumps(self._listing), entries)
+        return Offer(pickle.dumps(self._listing), entries, samples)
 
     def plan(self, offers: Mapping[int, Offer], *, balanced: bool) -> dict[int, list[Source]]:
         """Complete the capture with the other ranks' entries. Return its tensors' sources by id.
 
         A box that several ranks hold comes from the least busy if `balanced`, or else the lowest.
         """
+        require_alike({rank: offer.samples for rank, offer in offers.items()})
         ordered = [offers[rank] for rank in sorted(offers)]
         for name in self._taken.partial:
             self._merge(name, [offer.entries.get(name) for offer in ordered])
         sources = _assign(tuple(offer.pieces for offer in ordered), balanced)
         spreads = _spreads(self._taken)
         if strangers := [path for path in sources if path not in spreads]:
-            raise _unequal(strangers[0], "only some ranks have it")
+            raise unequal(strangers[0], "only some ranks have it")
         for path, spread in spreads.items():
             if (held := sum(s.box.numel for s in sources.get(path, ()))) != spread.numel():
                 raise CheckpointError(
@@ -101,7 +104,7 @@ def _assign(listings: tuple[bytes, ...], balanced: bool) -> dict[KeyPath, list[S
         items = []
         for piece, (path, box, shape) in enumerate(pickle.loads(listing)):
             if shapes.setdefault(path, shape) != shape:
-                raise _unequal(path, f"it is {shapes[path]} on one rank and {shape} on another")
+                raise unequal(path, f"it is {shapes[path]} on one rank and {shape} on another")
             chunk = metadata.ChunkStorageMetadata(*map(torch.Size, box))
             data = planner.TensorWriteData(chunk, metadata.TensorProperties(), torch.Size(shape))
             index = metadata.MetadataIndex(repr(path), chunk.offsets)
@@ -122,10 +125,3 @@ def _assign(listings: tuple[bytes, ...], balanced: bool) -> dict[KeyPath, list[S
             path, source = origins[rank, item.index]
             sources.setdefault(path, []).append(source)
     return sources
-
-
-def _unequal(path: KeyPath, reason: str) -> CheckpointError:
-    return CheckpointError(
-        f"Cannot save {show_path(path[0], path[1:])}: {reason}. Every rank must register the same "
-        "state. Give each pipeline stage a manager, a folder and a process_group of its own."
-    )

@@ -71,6 +71,9 @@ class Capture:
         """This rank's own state."""
         self.partial = [name for name, holder in registry.shared.items() if holder.is_partial]
         """The optimizers of whose state this rank has only some entries."""
+        kinds = registry.shared.items()
+        self.modules = [name for name, holder in kinds if isinstance(holder, ModuleHolder)]
+        self.others = [n for n, h in kinds if not isinstance(h, ModuleHolder | OptimizerHolder)]
         self.is_sharded = bool(spreads or self.partial)
 
     def file(self, number: int, ranks: list[Any]) -> dict[str, Any]:
@@ -121,9 +124,12 @@ class Capture:
                 raise
             except Exception as error:
                 raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
+            count = len(spreads or ())
             values[name], notes = to_plain(states[-1], name, spreads)
             about[name] = to_plain(holder.describe(), name)[0]
             about[name] |= {"types": notes, "settings": self._registry.initial_settings[name]}
+            if len(spreads or ()) > count:
+                about[name]["sharded"] = True
         return values, about
 
     def _watched(self) -> Iterator[tuple[str, KeyPath, torch.Tensor, bool]]:

@@ -7,6 +7,7 @@ import torch
 import xxhash
 
 from ckptmgr.state.holder import Misfit, listing
+from ckptmgr.state.spread import is_sharded
 from ckptmgr.state.tensors import compact_on_host, host_bytes, why_unsavable
 
 
@@ -37,6 +38,11 @@ def put_back(saved: Any, left_out: Mapping[str, str], live: Mapping[str, Any]) -
     """Return `saved` with the live tensors in place of those left out, if they are the same."""
     if not left_out:
         return saved
+    if sharded := [key for key in left_out if is_sharded(live.get(key))]:
+        raise Misfit(
+            f"skip_frozen=True left out {listing(sharded)}, which cannot be checked while sharded. "
+            "Resume it once without sharding, and save it without skip_frozen"
+        )
     if others := [key for key, value in left_out.items() if digest(live.get(key)) != value]:
         raise Misfit(
             f"it was saved with skip_frozen=True on another base model, where {listing(others)} "

@@ -18,6 +18,7 @@ from ckptmgr.state.spread import Box, Part, Spread
 from ckptmgr.state.tensors import is_flattened
 
 _FLAT = "_flat_param"
+_FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
 class Window(NamedTuple):
@@ -51,6 +52,9 @@ class Unflattened(Spread):
 
     window: Window
 
+    def shard_shapes(self) -> set[torch.Size]:
+        return {self.window.owner.shape} if self.span > 1 else set()
+
 
 @contextmanager
 def unflattened(module: nn.Module) -> Iterator[None]:
@@ -60,8 +64,11 @@ def unflattened(module: nn.Module) -> Iterator[None]:
         yield
         return
     for part in parts:
-        if hasattr(type(part), "_get_fsdp_state"):  # FSDP2 keeps the root whole after a forward
-            part.reshard()  # type: ignore[operator]
+        # FSDP2 keeps its root whole after a forward pass. That root may lie above `module`, so
+        # this goes through the hooks that would reshard it in the midst of `state_dict`.
+        for hook in part._state_dict_pre_hooks.values():
+            if str(getattr(hook, "__module__", "")).startswith(_FSDP2):
+                hook(part, "", False)
     before = [(part._parameters, dict(part._parameters)) for part in parts]
     try:
         for part in parts:
@@ -105,6 +112,7 @@ def _unflatten(handle: Any) -> None:
         span = (start, start + count) if is_here else (0, 0)
         window = Window(flat, offset or 0, flat._shapes[index], flat._strides[index], *span)
         stand_in = Unflattened.of(window.shape, shard.dtype, window.parts(shard))
+        stand_in.span = handle.world_size if handle.uses_sharded_strategy else 1
         if handle._use_orig_params:
             window = window._replace(owner=flat._params[index], offset=0)
         stand_in.window, home._parameters[name] = window, stand_in

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from ckptmgr.state.holder import About, Holder, Misfit, check_stock_class, listing, own_copy
+from ckptmgr.state.plain import tensors_in
+from ckptmgr.state.spread import is_a, is_sharded
 
 _PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i"}
 
@@ -29,6 +31,14 @@ class StatefulHolder(Holder):
         value = own_copy(saved, about.get("types", []), live)
         return lambda: self._target.load_state_dict(value)
 
+    def require_pattern(self, is_sharded_run: bool) -> None:
+        """Raise if state that was saved as DTensors has no live ones to be laid out like."""
+        if is_sharded_run and not any(is_sharded(t) for _, t in tensors_in(self.capture())):
+            raise Misfit(
+                "it held DTensors, and has none yet that show how to shard them. If it wraps an "
+                "optimizer, register that optimizer itself"
+            )
+
 
 class ScalerHolder(StatefulHolder):
     """A gradient scaler. A disabled one saves `{}`, on which an enabled one would raise."""
@@ -41,6 +51,12 @@ class ScalerHolder(StatefulHolder):
 
 class SchedulerHolder(StatefulHolder):
     """A learning-rate scheduler. torch's would take any other scheduler's state in silence."""
+
+    def capture(self) -> Any:
+        state = super().capture()
+        if is_a(self._target, "SWALR"):  # torch 2.8 leaves a function in, which the script rebuilds
+            state.pop("anneal_func", None)
+        return state
 
     def describe(self) -> dict[str, Any]:
         return {"class": type(self._target).__name__}

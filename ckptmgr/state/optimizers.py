@@ -118,8 +118,8 @@ class OptimizerHolder(Holder):
         def load() -> None:
             self._optimizer.load_state_dict(dict(saved))
             for member, state, keeps_dtypes in entries:
-                if state and keeps_dtypes:
-                    undo_casts(self._optimizer.state[member.tensor], state)
+                if state:
+                    mend(self._optimizer.state[member.tensor], state, member.tensor, keeps_dtypes)
 
         return load
 
@@ -141,7 +141,8 @@ def _names_in(group: Mapping[str, Any], members: list[Member]) -> list[str | Non
         return [ours.get(key, key) for key in group["params"]]
     # torch's own are labels, which may come from outside a wrapper.
     labels = group.get("param_names") or [""]
-    return [ours.get(label) or ours.get(label.removeprefix("module.")) for label in labels]
+    names = [ours.get(label) or ours.get(label.removeprefix("module.")) for label in labels]
+    return names if all(names) else [None] * len(group["params"])
 
 
 def _order(index: int, count: int, saved: list[str | None], live: list[str | None]) -> list[int]:
@@ -150,14 +151,17 @@ def _order(index: int, count: int, saved: list[str | None], live: list[str | Non
         raise Misfit(
             f"parameter group {index} has {count} parameters in the file and {len(live)} here"
         )
-    if None in saved or None in live or saved == live:
-        return list(range(len(live)))
-    positions = {name: position for position, name in enumerate(saved)}
-    if strangers := [name for name in live if name not in positions]:
+    positions: dict[Any, int] = {name: at for at, name in enumerate(saved) if name}
+    known = positions.keys() & {*live}
+    # Those that only one side has a name for go by their order among themselves.
+    rest = (position for position, name in enumerate(saved) if name not in known)
+    order = [positions[name] if name in known else next(rest) for name in live]
+    pairs = zip(live, order, strict=True)
+    if strangers := [name for name, at in pairs if name and saved[at] not in (None, name)]:
         raise Misfit(
             f"parameter group {index} holds {listing(strangers)} here, but not in the file"
         )
-    return [positions[name] for name in live]
+    return order
 
 
 def _check_shapes(state: Any, parameter: torch.Tensor, label: str) -> None:
@@ -175,7 +179,21 @@ def _check_shapes(state: Any, parameter: torch.Tensor, label: str) -> None:
             return
 
 
-def undo_casts(loaded: Any, saved: Any) -> None:
+def mend(loaded: Any, saved: Any, parameter: torch.Tensor, keeps_dtypes: bool) -> None:
+    """Put right what `load_state_dict` made of one parameter's state."""
+    if keeps_dtypes:
+        _undo_casts(loaded, saved)
+    if not isinstance(loaded, dict) or torch.nn.parameter.is_lazy(parameter) or parameter.ndim < 2:
+        return
+    # A fused step pairs elements by their order in memory, which channels-last changes.
+    for key, value in loaded.items():
+        is_dense = type(value) is torch.Tensor and value.layout is parameter.layout is torch.strided
+        if is_dense and value.shape == parameter.shape and value.stride() != parameter.stride():
+            like = torch.empty_like(parameter, dtype=value.dtype, device=value.device)
+            loaded[key] = like.copy_(value)
+
+
+def _undo_casts(loaded: Any, saved: Any) -> None:
     """Put back what torch cast to the parameter's dtype: fp32 master state, integers, strings."""
 
     def recast(value: torch.Tensor, current: Any) -> torch.Tensor:

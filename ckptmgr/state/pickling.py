@@ -3,7 +3,7 @@
 import codecs
 import io
 import pickle
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -106,8 +106,8 @@ def _replace_tensors(
         if id(value) not in seen:
             seen[id(value)] = _call_for(value, dense)
         return seen[id(value)]
-    if isinstance(value, dict):
-        result = kind()
+    if kind is dict or kind is OrderedDict or kind is Counter:
+        result: Any = kind()
         for key, item in value.items():
             result[_replace_tensors(key, dense, seen)] = _replace_tensors(item, dense, seen)
         if kind is OrderedDict:

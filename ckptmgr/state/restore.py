@@ -5,9 +5,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptmgr.errors import CheckpointError, MismatchError
-from ckptmgr.state.holder import About, Holder, Misfit, Wanted, listing
+from ckptmgr.state.holder import About, Holder, Misfit, Wanted, listing, wanted_like
 from ckptmgr.state.in_place import InPlaceHolder
 from ckptmgr.state.modules import ModuleHolder
+from ckptmgr.state.objects import StatefulHolder
 from ckptmgr.state.plain import to_plain
 from ckptmgr.state.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry, settings
 
@@ -45,9 +46,11 @@ class Restore:
         self._before: dict[str, dict[str, Any]] = {}
         self.warnings: list[str] = []
 
-    def wanted(self, data: Mapping[str, Any], location: str) -> Wanted:
+    def wanted(self, data: Mapping[str, Any], location: str, rank: int) -> Wanted:
         """Return what this rank needs of the tensors in `data` that have yet to be read."""
-        self._location = location
+        self._location, extras = location, data.get(EXTRAS) or {}
+        own = extras.get("ranks", [])[rank : rank + 1]
+        yield from wanted_like([own, extras.get("about"), data.get("args")], None)
         for name, (saved, about) in self._shared_values(data).items():
             if name not in self._skip:
                 with self._checking(name):
@@ -154,6 +157,8 @@ class Restore:
 
     def _prepare(self, name: str, holder: Holder, saved: Any, about: About) -> None:
         with self._checking(name):
+            if about.get("sharded") and isinstance(holder, StatefulHolder):
+                holder.require_pattern(self._registry.is_sharded())
             self._loads[name] = holder.prepare(saved, about)
         self._saved_settings[name], self._before[name] = about.get("settings"), settings(holder)
 

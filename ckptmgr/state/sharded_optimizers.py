@@ -10,7 +10,7 @@ import torch
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.fsdp import Unflattened
 from ckptmgr.state.holder import About, Misfit, Wanted, wanted_like
-from ckptmgr.state.optimizers import Entry, Member, OptimizerHolder, Parameters, undo_casts
+from ckptmgr.state.optimizers import Entry, Member, OptimizerHolder, Parameters, mend
 from ckptmgr.state.plain import map_tensors
 from ckptmgr.state.spread import Spread, as_spread, copy_into, distributed_like, is_a, is_sharded
 from ckptmgr.state.tensors import is_flattened
@@ -96,8 +96,8 @@ class ShardedOptimizerHolder(OptimizerHolder):
             ]
             self._local.load_state_dict({**saved, "state": state, "param_groups": groups})
             for number, built in state.items():
-                if by_owner[id(own[number])][0].keeps_dtypes:
-                    undo_casts(self._local.state[own[number]], built)
+                tensor = own[number]
+                mend(self._local.state[tensor], built, tensor, by_owner[id(tensor)][0].keeps_dtypes)
             pairs = zip(self._optimizer.param_groups, self._local.param_groups, strict=True)
             for outer, inner in pairs:
                 outer.update(_options(inner))
@@ -125,8 +125,8 @@ class ShardedOptimizerHolder(OptimizerHolder):
                 return Spread.of(parameter.shape, tensor.dtype, parameter.window.parts(tensor))
             raise CheckpointError(
                 f"{member.name} is sharded, and its state has a plain tensor of shape "
-                f"{tuple(tensor.shape)} that may describe this rank's shard alone. Put an object "
-                "with the optimizer's state_dict and load_state_dict in rank_state instead."
+                f"{tuple(tensor.shape)} that may describe this rank's shard alone. Use an "
+                "optimizer that keeps its state in DTensors, or shaped like the parameter."
             )
 
         return show

@@ -67,6 +67,8 @@ class Spread(torch.Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     parts: list[Part]
+    span = 0
+    """How many ranks it is laid out over, if it is a live one."""
 
     @classmethod
     def of(cls, shape: Sequence[int], dtype: torch.dtype, parts: Iterable[Part] = ()) -> Self:
@@ -74,6 +76,10 @@ class Spread(torch.Tensor):
         spread = torch.empty(tuple(shape), dtype=dtype, device="meta").as_subclass(cls)
         spread.parts = [part for part in parts if part.box.numel]
         return spread
+
+    def shard_shapes(self) -> set[torch.Size]:
+        """Return the shapes that a copy of this rank's share would have, unless that is all."""
+        return {part.values.shape for part in self.parts} - {self.shape}
 
     def slabs(self) -> list[Part]:
         """Return its parts in the pieces that are stored and sent."""
@@ -105,7 +111,9 @@ def as_spread(tensor: Any) -> Spread:
         with torch.no_grad():
             values = tensor.to_local().detach()
         parts.append(Part(Box(tuple(chunk.offsets), tuple(chunk.sizes)), values))
-    return Spread.of(tensor.shape, tensor.dtype, parts)
+    spread = Spread.of(tensor.shape, tensor.dtype, parts)
+    spread.span = tensor.device_mesh.size()
+    return spread
 
 
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:

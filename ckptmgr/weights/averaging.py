@@ -2,23 +2,27 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal
 
 import torch
 
+from ckptmgr.archive.metadata import Metadata
 from ckptmgr.catalog import CheckpointInfo, names
-from ckptmgr.catalog.listing import survey
+from ckptmgr.catalog.listing import ranking_for
+from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, log
-from ckptmgr.foreign import keys, open_source
+from ckptmgr.foreign import open_source
 from ckptmgr.policy import Keep, ranked
 from ckptmgr.state.holder import listing
 from ckptmgr.state.outline import is_tensor, read_each
 from ckptmgr.storage import Location, open_folder
-from ckptmgr.weights.finding import find_weights
+from ckptmgr.weights.finding import bare_weights
 
 _SLICE = 1 << 20
+_NUMBERED = re.compile(r"(?:checkpoint|epoch|step)[_=-]([0-9]+)")
 
 
 def average(
@@ -39,12 +43,13 @@ def average(
     checkpoint are in memory at a time.
 
     Args:
-        sources: A run's folder, or checkpoints of any kind from oldest to newest. `CheckpointInfo`s
-            and files named `checkpoint-N.pth` may come in any order.
+        sources: A run's folder, or checkpoints of any kind from oldest to newest. They may come in
+            any order if each is a `CheckpointInfo`, or has a name like `checkpoint-500`.
         last: Take only this many of the newest.
         best: Take only this many of the best by `metric`.
         metric: By default, the one that the run's `Keep` ranked by.
-        mode: Whether the lowest or highest score is the best. By default the run's, or `"min"`.
+        mode: Whether the lowest or highest score is the best. Needed unless the run ranked
+            by `metric`.
         weights: One number for each checkpoint that is taken, in the order of `sources`, or for a
             folder by rising N. They need not add up to 1.
         use_ema: Average the checkpoints' moving averages.
@@ -53,47 +58,51 @@ def average(
     if last is not None and best is not None:
         raise CheckpointError("Pass last or best to average, not both.")
     if isinstance(sources, str | os.PathLike):
-        given, (run_metric, run_mode) = _in_folder(sources, storage_options)
-        mode = mode or (run_mode if metric in (None, run_metric) else None)
-        metric = metric or run_metric
+        given = _in_folder(sources, storage_options)
     elif isinstance(sources, Iterable):
         given = list(sources)
     else:
         raise CheckpointError(f"Expected a run's folder or a list of checkpoints, got {sources!r}.")
-    rule = Keep(last=last, best=best, metric=metric, mode=mode or "min")
-    chosen = _choose(given, rule)
+    records = [_record_of(source, storage_options) if best else None for source in given]
+    metric, known_mode = ranking_for(records, metric, mode)
+    rule = Keep(last=last, best=best, metric=metric, mode=known_mode or "min")
+    chosen = _choose(given, records, rule)
+    if best and not known_mode:
+        raise CheckpointError(
+            f"The run does not rank by {metric!r}. Say which end is best, with mode min or max."
+        )
     shares = dict(zip(sorted(chosen), _check_weights(weights, len(chosen)), strict=True))
     mean = _Mean()
     for index in reversed(chosen):
         with open_source(given[index], storage_options) as source:
-            saved = find_weights(source, use_ema).values
-            values = {new: saved[old] for old, new in keys.unwrapped(saved).items()}
-            mean.add(values, shares[index], source.location)
+            mean.add(bare_weights(source, use_ema), shares[index], source.location)
+            log.info("Averaged in %s", source.location)
     return mean.result()
 
 
-def _in_folder(
-    directory: Location, options: Mapping[str, Any] | None
-) -> tuple[list[Any], tuple[Any, Any]]:
-    """Return a run's checkpoints, and the metric and mode that it last ranked them by."""
+def _in_folder(directory: Location, options: Mapping[str, Any] | None) -> list[Any]:
     folder = open_folder(directory, options)
-    files = survey(folder)
-    numbered = [(number, files[name]) for number, name in names.numbered(files)]
-    if not numbered:
-        raise NotFoundError(f"{folder.url} has no checkpoint-N.pth. Pass a list of the files.")
-    rankings = [f.metadata.ranking for _, f in numbered if f.metadata and f.metadata.ranking]
-    rule = (rankings[-1].metric, rankings[-1].mode) if rankings else (None, None)
-    return [file.info(number) for number, file in numbered], rule
+    items = folder.items()
+    found = [name for _, name in names.numbered(items)]
+    found = found or [name for name in other_checkpoints(items) if _NUMBERED.search(name)]
+    if not found:
+        raise NotFoundError(f"{folder.url} has no numbered checkpoints. Pass a list of the files.")
+    return [*map(folder.locate, found)]
 
 
-def _choose(given: list[Any], rule: Keep) -> list[int]:
+def _record_of(source: Any, options: Mapping[str, Any] | None) -> Metadata | None:
+    with open_source(source, options) as opened:
+        return opened.metadata
+
+
+def _choose(given: list[Any], records: list[Metadata | None], rule: Keep) -> list[int]:
     """Return the positions of the checkpoints to take, from oldest to newest."""
     order = list(range(len(given)))
     numbers = [number for source in given if (number := _number_of(source)) is not None]
     if len(numbers) == len(given):
         order.sort(key=numbers.__getitem__)
     if rule.best:
-        scores = {age: getattr(given[index], "metrics", {}) for age, index in enumerate(order)}
+        scores = {age: getattr(records[index], "metrics", {}) for age, index in enumerate(order)}
         order = [order[age] for age in sorted(ranked(rule, scores)[: rule.best])]
     order = order[-(rule.last or len(order)) :]
     if not order:
@@ -107,7 +116,8 @@ def _choose(given: list[Any], rule: Keep) -> list[int]:
 def _number_of(source: object) -> int | None:
     if isinstance(source, CheckpointInfo):
         return source.number
-    return names.number_of(str(source).rpartition("/")[2])
+    numbers = _NUMBERED.findall(str(source).rstrip("/").rpartition("/")[2])
+    return int(numbers[-1]) if numbers else None
 
 
 def _check_weights(weights: Iterable[float] | None, count: int) -> list[float]:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from ckptmgr.errors import CheckpointError, MismatchError
+from ckptmgr.errors import CheckpointError, MismatchError, log
 from ckptmgr.foreign import Source, keys
 from ckptmgr.foreign.layouts import is_weights, layout_of
 from ckptmgr.foreign.source import not_imported
@@ -44,6 +45,30 @@ def find_weights(source: Source, use_ema: bool, prefix: str | None = None) -> We
         problem = f"has no state dict. It has {listing(data, 12) or 'no dict at all'}."
     note = f" {not_imported('It', source.unknown)}" if source.unknown else ""
     raise MismatchError(f"{source.location} {problem}{note}")
+
+
+def bare_weights(source: Source, use_ema: bool) -> dict[str, Any]:
+    """Return the outline of a checkpoint's weights, under the bare model's keys."""
+    values, about = find_weights(source, use_ema)
+    if frozen := about.get("frozen"):
+        log.warning(
+            "%s lacks the %d tensors that skip_frozen left out.", source.location, len(frozen)
+        )
+    return {new: values[old] for old, new in keys.unwrapped(values).items()}
+
+
+def cast(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a tensor in another dtype, unless that would make a weight infinite."""
+    if dtype != tensor.dtype and tensor.numel():
+        most, own_most = torch.finfo(dtype).max, torch.finfo(tensor.dtype).max
+        largest = tensor.to_dense().nan_to_num(0, 0, 0).abs_().max() if most < own_most else 0
+        # A mask that holds its dtype's lowest number stands for infinity, and may become it.
+        if most < float(largest) < own_most:
+            raise MismatchError(
+                f"Cannot cast {key!r} to {dtype}: it holds {largest:g}, which is out of range. "
+                "Use a wider dtype, such as torch.bfloat16."
+            )
+    return tensor.to(dtype)
 
 
 def holder_for(model: object) -> ModuleHolder:

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.errors import MismatchError, log
 from ckptmgr.foreign import open_source
@@ -14,7 +16,7 @@ from ckptmgr.state.holder import Misfit
 from ckptmgr.state.modules import ModuleHolder
 from ckptmgr.storage import Location
 from ckptmgr.warm_start import InitFrom, WeightOptions
-from ckptmgr.weights.finding import holder_for
+from ckptmgr.weights.finding import cast, holder_for
 from ckptmgr.weights.matching import pick
 from ckptmgr.weights.report import WeightsReport
 
@@ -116,6 +118,10 @@ def _prepare(
 ) -> Callable[[], object]:
     whole: Any = copy.copy(live)  # with the modules' versions
     whole.update(values)
+    for key, value in values.items():
+        pair = value, live.get(key)
+        if all(torch.is_tensor(each) and each.is_floating_point() for each in pair):
+            cast(key, value, live[key].dtype)  # only to refuse what would overflow
     try:
         return holder.prepare(whole, {})
     except (Misfit, RuntimeError) as error:

@@ -21,7 +21,7 @@ from ckptmgr.state.outline import read
 from ckptmgr.state.tensors import compact_on_host, tie_of, why_unsavable
 from ckptmgr.storage import Location, open_parent
 from ckptmgr.threads import Task, run_parallel
-from ckptmgr.weights.finding import holder_for
+from ckptmgr.weights.finding import cast, holder_for
 
 _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
 
@@ -128,23 +128,6 @@ def _why_unfit(key: object, value: object) -> str | None:
     if value.dtype not in CODES or value.layout is not torch.strided:
         return f"the format has no {value.dtype} tensors with the layout {value.layout}"
     return why_unsavable(value)
-
-
-def cast(key: str, host: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return a host tensor in another dtype, unless that would make a weight infinite."""
-    if (
-        dtype != host.dtype
-        and torch.finfo(dtype).max < torch.finfo(host.dtype).max
-        and host.numel()
-    ):
-        largest = host.nan_to_num(0, 0, 0).abs_().max()
-        # A mask that holds its dtype's lowest number stands for infinity, and may become it.
-        if torch.finfo(dtype).max < largest.item() < torch.finfo(host.dtype).max:
-            raise CheckpointError(
-                f"Cannot save {key!r} as {dtype}: it holds {largest:g}, which is out of range. "
-                "Use a wider dtype, such as torch.bfloat16."
-            )
-    return host.to(dtype)
 
 
 def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:

@@ -23,7 +23,7 @@ def test_prune_explains_and_deletes_only_when_told(cli, tmp_path, sharded):
     train(tmp_path, sharded=sharded)
     before, rules = files_in(tmp_path), ["--last=1", "--best=1"]
     lines = cli("prune", tmp_path, *rules).splitlines()
-    assert lines[1] == "0  delete  not in the last 1, not in the best 1 by loss"
+    assert lines[1] == "0  delete  not in the last 1, not in the 1 lowest by loss"
     assert [line.split()[1] for line in lines[1:6]] == [
         "delete",
         "delete",
@@ -40,9 +40,55 @@ def test_prune_explains_and_deletes_only_when_told(cli, tmp_path, sharded):
 def test_prune_refuses_what_would_lose_the_run(cli, run, tmp_path):
     assert "Say what to keep" in cli.error("prune", run, "--yes")
     assert "score for 'los'" in cli.error("prune", run, "--best=1", "--metric=los", "--yes")
+    damage(run, "checkpoint-2.pth")
+    assert "Nothing was deleted" in cli.error("prune", run, "--best=1", "--yes")
     damage(run, "checkpoint-4.pth")
     assert "Nothing was deleted" in cli.error("prune", run, "--last=1", "--yes")
     assert numbers(run) == [0, 1, 2, 3, 4]
+
+
+def test_which_end_of_another_metric_is_best_is_never_guessed(cli, tmp_path):
+    manager, _ = counting(tmp_path, keep=ckptmgr.Keep(metric="acc", mode="max"))
+    for number, value in enumerate([1, 3, 2]):
+        manager.save(number, metrics={"acc": value, "loss": value})
+    (config := tmp_path / "a.toml").write_text(
+        f"directory='{tmp_path}'\nkeep.metric='acc'\nkeep.mode='max'"
+    )
+    for run in (tmp_path, config):
+        assert "--mode" in cli.error("prune", run, "--best=1", "--metric=loss", "--yes")
+        assert "best" not in cli("ls", run, "--metric=loss").replace(str(tmp_path), "")
+        assert "mode min or max" in cli.error(
+            "average", run, "--best=1", "--metric=loss", "-o", tmp_path / "a"
+        )
+        rows = cli.json("prune", run, "--best=1")["checkpoints"]
+        assert [row["keep"] for row in rows] == [False, True, True]
+
+
+def trainer_output(root):
+    for step in (4, 8, 12):
+        (folder := root / f"checkpoint-{step}/inner").mkdir(parents=True)
+        (folder / "empty.txt").touch()
+        safetensors.torch.save_file(
+            {"w": torch.tensor([step * 1.0])}, folder / "../model.safetensors"
+        )
+        torch.save({"state": {}, "param_groups": []}, folder / "../optimizer.pt")
+        (folder / "../trainer_state.json").write_text(f'{{"global_step": {step}}}')
+    return root
+
+
+def test_a_trainers_output_folder_is_a_run(cli, tmp_path):
+    root = trainer_output(tmp_path / "out")
+    for name, sources in (("a.pt", [root]), ("b.pt", sorted(root.iterdir()))):
+        cli("average", *sources, "--last=2", "-o", tmp_path / name)
+        assert torch.load(tmp_path / name)["w"] == 10
+    assert "checkpoint-12" in cli("convert", root, tmp_path / "whole.pt")
+    assert ckptmgr.CheckpointManager(tmp_path / "new").resume(tmp_path / "whole.pt") == 12
+    assert ckptmgr.CheckpointManager(tmp_path / "new").resume(root) == 12
+    safetensors.torch.save_file({"w": torch.tensor([13.0])}, root / "model.safetensors")
+    cli("convert", root, tmp_path / "final.pt")
+    assert torch.load(tmp_path / "final.pt")["w"] == 13
+    (root / "checkpoint-8/trainer_state.json").unlink()
+    assert [each["ok"] for each in cli.json("verify", root, status=1)] == [1, 0, 1, 1]
 
 
 def test_prune_takes_its_rules_from_a_config_and_spares_another_run(cli, run, tmp_path):
@@ -61,6 +107,7 @@ def test_rollback_holds_against_a_disk_that_missed_it(cli, tmp_path, bucket):
     manager.close()
     shutil.copytree(tmp_path / "a", tmp_path / "old")
     assert "has no checkpoint 7" in cli.error("rollback", tmp_path / "a", 7)
+    assert "Check its location" in cli.error("rollback", tmp_path / "a", 1, "--mirror", "typo")
     assert "checkpoint-1.pth" in cli("rollback", tmp_path / "a", 1, "--mirror", bucket)
     assert numbers(tmp_path / "a") == numbers(bucket) == [0, 1]
     assert len(cli.json("ls", tmp_path / "old", "--mirror", bucket)) == 2
@@ -83,10 +130,7 @@ def test_cp_takes_a_run_to_s3_and_back_and_can_be_run_again(cli, tmp_path, bucke
 
 
 def test_cp_takes_another_tools_folder(cli, tmp_path, bucket):
-    (folder := tmp_path / "a/checkpoint-5").mkdir(parents=True)
-    safetensors.torch.save_file({"w": torch.ones(2)}, folder / "model.safetensors")
-    torch.save({"state": {}}, folder / "optimizer.pt")
-    (folder / "empty.txt").touch()
+    trainer_output(tmp_path / "a")
     cli("cp", tmp_path / "a", bucket)
     cli("cp", bucket, tmp_path / "b")
     assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
@@ -106,6 +150,17 @@ def test_cp_copies_no_damage_and_overwrites_nothing(cli, run, tmp_path, monkeypa
     cli("cp", run / "checkpoint-1.pth", target)
     assert "exists and differs" in cli.error("cp", run / "checkpoint-2.pth", target)
     assert target.read_bytes() == (run / "checkpoint-1.pth").read_bytes()
+
+
+def test_cp_neither_mixes_runs_nor_hides_a_folder(cli, run, tmp_path, bucket):
+    write_run(tmp_path / "other", [12])
+    for source in (tmp_path / "other", tmp_path / "other/checkpoint-12.pth"):
+        assert "another run's" in cli.error("cp", source, run)
+    assert "into itself" in cli.error("cp", run, run / "copy")
+    cli("cp", run / "checkpoint-0.pth", f"{bucket}/v1.2/")
+    cli("cp", run / "checkpoint-1.pth", f"{bucket}/v1.2")
+    assert "exists" in cli.error("convert", run, f"{bucket}/v1.2")
+    assert numbers(f"{bucket}/v1.2") == [0, 1]
 
 
 def test_convert_to_weights(cli, tmp_path):
@@ -162,16 +217,20 @@ def test_export_builds_the_model_from_the_current_folder(cli, tmp_path, monkeypa
         "from tests.helpers import Training\nbuild = lambda: Training(7, 5000).model"
     )
     start = ["export", "run", "out", "--model=my_nets:build"]
-    (result,) = cli.json(*start, "-f", "torchscript", "--input=x:2x4")
-    assert (result["format"], result["verified"]) == ("torchscript", True)
+    (result,) = cli.json(*start, "-f", "pt2", "--input=x:2x4")
+    assert (result["format"], result["verified"]) == ("pt2", True)
     inputs = torch.randn(3, 4)
-    exported = ckptmgr.deploy.load("out", "torchscript")
+    exported = ckptmgr.deploy.load("out", "pt2")
     torch.testing.assert_close(exported(inputs), training.model.eval()(inputs))
     (tmp_path / "a.toml").write_text(
         "directory='r'\n[export]\nformats='safetensors'\nweights='ema'"
     )
     assert "safetensors" in cli(*start, "--config=a.toml")
     assert_equal(ckptmgr.deploy.load("out", "safetensors"), training.ema.module.state_dict())
+    (tmp_path / "a.toml").write_text(
+        "directory='r'\n[export]\nformats='safetensors'\nweights='best'"
+    )
+    assert "checkpoint-2.pth" in cli(*start, "--config=a.toml")
     for arguments, message in [
         ([], "--format onnx"),
         (["-f", "pt2"], "inputs is required"),

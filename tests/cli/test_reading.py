@@ -204,3 +204,9 @@ def test_the_module_and_the_script_are_one_command():
     for command in ([sys.executable, "-m", "ckptmgr"], [script]):
         version = subprocess.check_output([*command, "--version"], text=True)
         assert version == f"ckptmgr {ckptmgr.__version__}\n"
+
+
+def test_verify_names_a_missing_shard_and_no_tensor(cli, tmp_path):
+    write_run(tmp_path, [0], length=9000, sharded=True)
+    next(tmp_path.glob("*.shard")).unlink()
+    assert re.search(r"its shard checkpoint-0.*shard is missing", cli("verify", tmp_path, status=1))

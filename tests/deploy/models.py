@@ -11,7 +11,16 @@ from torch import nn
 from ckptmgr.storage import open_folder
 from tests.helpers import get_bytes
 
-FORMATS = ["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors"]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
+QUICKEST = "torchscript" if HAS_TORCHSCRIPT else "pt2"
+
+
+def possible(*formats):
+    return [name for name in formats if HAS_TORCHSCRIPT or name != "torchscript"]
+
+
+FORMATS = possible("torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors")
 
 
 def needs(*modules):

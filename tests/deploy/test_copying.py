@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from ckptmgr import CheckpointError
 from ckptmgr.deploy.copying import private_copy
-from tests.deploy.models import TwoInputs
+from tests.deploy.models import TwoInputs, needs_torchscript
 from tests.helpers import assert_same
 
 
@@ -33,7 +33,7 @@ def compile_in_place(module):
         compile_in_place,
         nn.utils.weight_norm,
         nn.utils.parametrizations.weight_norm,
-        torch.jit.script,
+        pytest.param(lambda module: torch.jit.script(module), marks=needs_torchscript),
     ],
 )
 def test_a_copy_shares_nothing_and_has_no_wrappers(wrap):
@@ -69,3 +69,15 @@ def test_what_cannot_be_copied():
     (model := nn.Linear(1, 1)).lock = threading.Lock()
     with pytest.raises(CheckpointError, match="Cannot copy the model.*lock"):
         private_copy(model)
+
+
+def test_a_closure_in_the_copy_refers_to_the_copy():
+    model, x = nn.Module(), torch.randn(5, 4)
+    model.norm, model.seen = nn.BatchNorm1d(4), []
+    model.steps = [lambda x: model.norm(x), lambda x, norm=model.norm: norm(x)]
+    model.norm.register_forward_hook(lambda *arguments: model.seen.append(1))
+    twin = private_copy(model)
+    for step in twin.steps:
+        step(x)
+    assert (twin.norm.num_batches_tracked, twin.seen) == (2, [1, 1])
+    assert (model.norm.num_batches_tracked, model.seen) == (0, [])

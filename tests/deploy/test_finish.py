@@ -14,7 +14,7 @@ import ckptmgr
 from ckptmgr import CheckpointManager, ExportConfig, Keep, NotFoundError, deploy
 from ckptmgr.deploy.copying import private_copy
 from ckptmgr.deploy.manifest import Destination
-from tests.deploy.models import Branching, TwoInputs, manifest_in
+from tests.deploy.models import QUICKEST, Branching, TwoInputs, manifest_in, needs_torchscript
 from tests.helpers import Training, numbers
 from tests.ranks.launch import launch
 
@@ -22,7 +22,7 @@ X = torch.linspace(-1, 1, 20).view(5, 4)
 
 
 def settings(**keywords):
-    return ExportConfig(formats=["torchscript"], inputs={"input": [2, 4]}, **keywords)
+    return ExportConfig(formats=[QUICKEST], inputs={"input": [2, 4]}, **keywords)
 
 
 def test_the_average_is_exported_beside_the_run(s3):
@@ -30,10 +30,10 @@ def test_the_average_is_exported_beside_the_run(s3):
     manager = training.manager(s3.url, storage_options=s3.options, export=settings(weights="ema"))
     training.step(3)
     manager.maybe_save(2)
-    artifact = manager.finish()["torchscript"]
+    artifact = manager.finish()[QUICKEST]
     assert artifact.path == f"{s3.url}/export/model.pt"
     assert_close(artifact.load()(X), training.ema.eval()(X))
-    source = manifest_in(f"{s3.url}/export", s3.options)["torchscript"]["source"]
+    source = manifest_in(f"{s3.url}/export", s3.options)[QUICKEST]["source"]
     assert source == {"checkpoint": f"{s3.url}/checkpoint-2.pth", "weights": "ema"}
     assert manager.finish() == {}
 
@@ -57,9 +57,9 @@ def test_the_best_weights_come_from_the_mirror_and_the_frozen_base(tmp_path):
         models.append(copy.deepcopy(training.model).eval())
     manager.wait()
     (tmp_path / "run/checkpoint-1.pth").unlink()
-    assert_close(manager.finish()["torchscript"].load()(X), models[1](X))
+    assert_close(manager.finish()[QUICKEST].load()(X), models[1](X))
     assert_close(training.model.state_dict(), models[2].state_dict())
-    source = manifest_in(tmp_path / "out")["torchscript"]["source"]
+    source = manifest_in(tmp_path / "out")[QUICKEST]["source"]
     assert source["checkpoint"] == str(tmp_path / "mirror/checkpoint-1.pth")
 
 
@@ -80,6 +80,7 @@ def fail_to_export(rank, directory):
     return numbers(manager)
 
 
+@needs_torchscript
 def test_a_mismatch_raises_on_every_rank_and_the_checkpoints_stand(tmp_path):
     assert launch(fail_to_export, tmp_path) == [[0], [0]]
 
@@ -121,14 +122,14 @@ def export_sharded(rank, directory):
         "safetensors"
     ]
     assert_close(artifact.load()["mix.weight"], plain.mix.weight)
-    export = ExportConfig(formats=["torchscript"], inputs=inputs)
+    export = ExportConfig(formats=[QUICKEST], inputs=inputs)
     manager = CheckpointManager(directory, model=model, export=export, timeout=3)
     publish = Destination.publish
     Destination.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
     dist.barrier()
-    assert_close(manager.finish()["torchscript"].load()(*inputs), plain(*inputs))
+    assert_close(manager.finish()[QUICKEST].load()(*inputs), plain(*inputs))
 
 
 def test_sharded_models_are_gathered_and_the_other_ranks_wait(tmp_path):
     launch(export_sharded, tmp_path)
-    assert manifest_in(tmp_path / "export")["torchscript"]["verified"]
+    assert manifest_in(tmp_path / "export")[QUICKEST]["verified"]

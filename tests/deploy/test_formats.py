@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import ckptmgr
 from ckptmgr import InputSpec, deploy
+from ckptmgr.deploy.targets import main_name
 from tests.deploy.models import (
     FORMATS,
     TwoInputs,
@@ -22,12 +23,14 @@ from tests.deploy.models import (
     needs,
     needs_all,
     needs_onnx,
+    needs_torchscript,
+    possible,
     run,
 )
 from tests.helpers import assert_same, files_in
 from tests.trials import SOAK, figure
 
-RUNNABLE = ["torchscript", "onnx", "pt2", "tvm"]
+RUNNABLE = possible("torchscript", "onnx", "pt2", "tvm")
 HAS_GPU = torch.cuda.is_available()
 
 
@@ -36,6 +39,11 @@ def streams():
 
 
 def check_statuses(artifacts, formats):
+    for name, artifact in artifacts.items():
+        options = [
+            ckptmgr.ExportConfig(formats=[name], inputs={}, tvm_compile=each) for each in (0, 1)
+        ]
+        assert artifact.path.endswith(tuple(main_name(name, each) for each in options))
     assert list(artifacts) == formats
     for name, artifact in artifacts.items():
         assert artifact.verified == (HAS_GPU or name != "tensorrt")
@@ -125,6 +133,7 @@ def test_two_inputs_and_a_dict_in_every_format(tmp_path, precision):
 
 
 @needs_all
+@needs_torchscript
 def test_bf16_and_script_mode_from_a_file_of_inputs(tmp_path):
     model, formats = TwoInputs(), ["torchscript", "pt2", "tensorrt", "safetensors"]
     inputs = {"ids": torch.randint(20, (3, 5)), "signal": torch.randn(3, 4, dtype=torch.float64)}
@@ -185,7 +194,7 @@ def test_onnx_over_2_gib(tmp_path, opset):
 def test_pretrained_distilbert(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 
-    name, formats = "distilbert/distilbert-base-uncased", ["torchscript", "onnx", "pt2"]
+    name, formats = "distilbert/distilbert-base-uncased", possible("torchscript", "onnx", "pt2")
     model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
 
     def encode(*texts):
@@ -209,5 +218,5 @@ def test_artifacts_for_a_gpu(tmp_path):
     model, images = conv_net().cuda().eval(), torch.randn(5, 3, 8, 8, device="cuda")
     artifacts = ckptmgr.export(model, images[:2], tmp_path, formats=FORMATS, device="cuda")
     check_statuses(artifacts, FORMATS)
-    for name in ("torchscript", "pt2", "tensorrt", "tvm"):
+    for name in possible("torchscript", "pt2", "tensorrt", "tvm"):
         assert_close(run(artifacts[name], input=images), [model(images)], atol=1e-2, rtol=1e-2)

@@ -13,12 +13,13 @@ from ckptmgr.deploy.child import Child
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import Probe, open_job
 from ckptmgr.deploy.parity import compare
-from tests.deploy.models import Branching, manifest_in, needs_all
+from tests.deploy.models import QUICKEST, Branching, manifest_in, needs_all, needs_torchscript
 from tests.helpers import files_in
 
 INF, NAN = float("inf"), float("nan")
 
 
+@needs_torchscript
 def test_a_mismatch_holds_back_its_own_format_alone(tmp_path):
     model, formats = Branching(4, 3), ["torchscript", "safetensors"]
     with pytest.raises(deploy.ParityError, match="{'batch': 3}: output is off by 0.01") as caught:
@@ -45,7 +46,7 @@ def test_a_model_that_gives_nan_is_not_called_verified(tmp_path):
     model = nn.Linear(4, 3)
     nn.init.constant_(model.bias, NAN)
     with pytest.raises(deploy.ParityError, match="model's own output holds NaN"):
-        ckptmgr.export(model, torch.randn(2, 4), tmp_path, formats=["torchscript"])
+        ckptmgr.export(model, torch.randn(2, 4), tmp_path, formats=[QUICKEST])
 
 
 def test_a_crash_costs_only_its_own_call():

@@ -7,7 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ckptmgr import CheckpointError, ConflictError, DamagedError, NotFoundError, deploy
+from ckptmgr import (
+    CheckpointError,
+    CheckpointManager,
+    ConflictError,
+    DamagedError,
+    NotFoundError,
+    deploy,
+)
 from ckptmgr.deploy import Engine
 from ckptmgr.deploy.manifest import Destination
 from ckptmgr.storage import local, open_folder
@@ -148,3 +155,28 @@ def test_each_rank_saves_its_own_engine(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text())
     assert list(config) == ["version", "pretrained_config", "build_config", "digests"]
     assert list(config["digests"]) == ["rank0.engine", "rank1.engine"]
+
+
+def test_a_file_that_no_export_wrote_is_not_replaced(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"weeks of training")
+    settings = {"formats": ["safetensors"], "directory": tmp_path}
+    with pytest.raises(ConflictError, match="not written by an export"):
+        CheckpointManager(tmp_path, model=torch.nn.Linear(1, 1), export=settings)
+    with pytest.raises(ConflictError, match="not written by an export"):
+        Destination(tmp_path, None).publish(stage(tmp_path / "new", 1), ENTRY)
+    assert (tmp_path / "model.safetensors").read_bytes() == b"weeks of training"
+
+
+def test_an_export_that_died_before_its_manifest_can_be_run_again(tmp_path, monkeypatch):
+    commit, out = local._Upload.commit, tmp_path / "out"
+
+    def dying(self, **keywords):
+        commit(self, **keywords)
+        if self._path.endswith("model.safetensors"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(local._Upload, "commit", dying)
+        with pytest.raises(KeyboardInterrupt):
+            Destination(out, None).publish(stage(tmp_path / "a", 1), ENTRY)
+    assert Destination(out, None).publish(stage(tmp_path / "b", 2), ENTRY).load()["x"] == 2

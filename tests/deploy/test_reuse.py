@@ -4,6 +4,7 @@ They export many times over, so here one real child process serves all those exp
 """
 
 import pickle
+from argparse import Namespace
 
 import pytest
 import torch
@@ -15,7 +16,14 @@ from ckptmgr import CheckpointError, deploy
 from ckptmgr.deploy import job
 from ckptmgr.deploy.child import Child
 from ckptmgr.storage import open_folder
-from tests.deploy.models import Difference, manifest_in, needs
+from tests.deploy.models import (
+    HAS_TORCHSCRIPT,
+    QUICKEST,
+    Difference,
+    manifest_in,
+    needs,
+    needs_torchscript,
+)
 from tests.helpers import put_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -35,6 +43,7 @@ def _one_child():
     Child.stop(child)
 
 
+@needs_torchscript
 def test_the_cache_is_rebuilt_when_it_must_be_and_only_then(tmp_path, monkeypatch):
     checkpoint, file = tmp_path / "last.pth", tmp_path / "last.pth.torchscript/model.pt"
     blank, trained = (nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU()) for _ in range(2))
@@ -58,6 +67,9 @@ def test_the_cache_is_rebuilt_when_it_must_be_and_only_then(tmp_path, monkeypatc
     assert rebuilds(mode="script")
     blank[1].negative_slope = trained[1].negative_slope = 0.5
     assert rebuilds()
+    for value in ({"scale": 1}, {"scale": 5}, Namespace(act=torch.relu), Namespace(act=torch.tanh)):
+        blank.settings = value
+        assert (rebuilds(), rebuilds()) == (True, False)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.99.0"))
     assert rebuilds()
     for victim in (file, file.with_name("manifest.json")):
@@ -73,6 +85,7 @@ def test_the_cache_is_rebuilt_when_it_must_be_and_only_then(tmp_path, monkeypatc
         assert deploy.cached_torchscript(blank, checkpoint, X, device="cuda")(Y.cuda()).is_cuda
 
 
+@needs_torchscript
 def test_the_cache_takes_a_managers_checkpoint_on_any_store(place):
     model, options = nn.Linear(4, 3), {"storage_options": place.options}
     path = ckptmgr.CheckpointManager(place.url, model=model, **options).save(0)
@@ -99,6 +112,8 @@ WRITERS = {
 @needs_tvm
 @pytest.mark.parametrize("name", WRITERS)
 def test_tvm_from_each_kind_of_model_file(tmp_path, name):
+    if name.startswith(("traced", "scripted")) and not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     (folder := tmp_path / "in").mkdir()
     WRITERS[name](model := Difference(), folder / name)
     (folder / "labels.txt").write_text("cat")
@@ -161,3 +176,11 @@ def test_cannot_load_and_cannot_convert_are_different_errors(tmp_path):
     torch.save(Determinant(), tmp_path / "model.pt")
     fails(deploy.ConversionError, "Cannot convert the model to tvm")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_lightning_module_is_exported(tmp_path):
+    from lightning.pytorch.demos import BoringModel
+
+    assert ckptmgr.export(BoringModel(), torch.rand(2, 32), tmp_path, formats=[QUICKEST])[
+        QUICKEST
+    ].verified

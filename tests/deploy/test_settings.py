@@ -13,7 +13,7 @@ from ckptmgr.config import read_config
 from ckptmgr.deploy import toolchains
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.outputs import flatten
-from tests.deploy.models import Difference, needs_all
+from tests.deploy.models import QUICKEST, Difference, needs_all
 from tests.helpers import REPO, run_python
 
 X = torch.ones(2, 4)
@@ -66,7 +66,7 @@ IDS = {"name": "zebra", "shape": [2, 4], "dtype": "int8"}
     ],
 )
 def test_a_mistake_is_reported_at_once(tmp_path, settings, message):
-    export = {"formats": ["torchscript"], "inputs": (X, X)} | settings
+    export = {"formats": [QUICKEST], "inputs": (X, X)} | settings
     keep = Keep(last=1, metric="loss")
     with pytest.raises(CheckpointError, match=message):
         CheckpointManager(tmp_path / "run", model=Difference(), keep=keep, export=export)
@@ -159,3 +159,11 @@ def test_the_names_of_outputs():
     ]
     with pytest.raises(CheckpointError, match="output cache is a object"):
         flatten({"logits": X, "cache": object()})
+
+
+def test_a_torch_without_torchscript_says_so(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.jit, "trace", raising=False)
+    with pytest.raises(CheckpointError, match="has no TorchScript. Use the format pt2"):
+        CheckpointManager(
+            tmp_path, model=Difference(), export={"formats": "torchscript", "inputs": (X, X)}
+        )

@@ -190,3 +190,10 @@ def test_a_damaged_source_raises(tmp_path):
     (tmp_path / "a.ckpt").write_text("<html>")
     with pytest.raises(DamagedError, match="HTML"):
         plain(Training(), tmp_path / "run").resume(tmp_path / "a.ckpt")
+
+
+def test_an_epoch_that_could_mean_either_draws_a_warning(tmp_path, caplog):
+    model = torch.nn.Linear(1, 1)
+    torch.save({"epoch": 9, "state_dict": model.state_dict()}, tmp_path / "old.pth")
+    assert CheckpointManager(tmp_path / "new", model=model).resume(tmp_path / "old.pth") == 9
+    assert "is taken as the one to come" in caplog.text

@@ -1,23 +1,29 @@
 import importlib
 import os
 import pickle
+import signal
 import threading
+from argparse import Namespace
+from fractions import Fraction
 
 import lightning
 import pytest
 import torch
+from omegaconf import OmegaConf
 
-from ckptmgr import DamagedError, StorageError
+from ckptmgr import CheckpointManager, DamagedError, MismatchError, StorageError
 from ckptmgr.integrations.lightning import CheckpointIO
 from ckptmgr.storage import local, open_folder
 from tests.helpers import assert_same, damage
+from tests.ranks.launch import launch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+DATA = torch.utils.data.DataLoader(torch.eye(4), 2)
 
 
 def module_of(package):
     class Module(package.LightningModule):
-        def __init__(self, lr=0.1, activation=torch.nn.Identity):
+        def __init__(self, lr=0.1, settings=None):
             super().__init__()
             self.save_hyperparameters()
             torch.manual_seed(0)
@@ -34,18 +40,43 @@ def module_of(package):
     return Module
 
 
-def fit(folder, epochs, plugin, resume=None, name="lightning.pytorch"):
+def trainer_for(folder, epochs, plugin, name="lightning.pytorch", devices=1, **keeping):
     package = importlib.import_module(name)
-    keeping = package.callbacks.ModelCheckpoint(
-        folder, "{epoch}", "step", mode="max", save_last=True
+    keeping = {"filename": "{epoch}", "monitor": "step", "mode": "max", "save_last": True} | keeping
+    return package.Trainer(
+        **{"logger": False, "enable_progress_bar": False, "enable_model_summary": False},
+        **{"max_epochs": epochs, "accelerator": "cpu", "devices": devices, "plugins": plugin},
+        callbacks=package.callbacks.ModelCheckpoint(folder, **keeping),
     )
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = package.Trainer(
-        max_epochs=epochs, callbacks=keeping, plugins=plugin, accelerator="cpu", **quiet
-    )
-    module = module_of(package)()
-    trainer.fit(module, torch.utils.data.DataLoader(torch.eye(4), 2), ckpt_path=resume)
+
+
+def fit(folder, epochs, plugin, resume=None, name="lightning.pytorch", **keeping):
+    trainer = trainer_for(folder, epochs, plugin, name, **keeping)
+    module = module_of(importlib.import_module(name))()
+    trainer.fit(module, DATA, ckpt_path=resume)
     return module.state_dict(), trainer.optimizers[0].state_dict(), trainer.global_step
+
+
+@pytest.fixture
+def slow_disk(monkeypatch):
+    """A background write goes on only once the training thread waits for it."""
+    waited, write, wait = threading.Event(), local._Upload.write, CheckpointIO._wait
+
+    def held(*arguments):
+        assert waited.wait(60)
+        write(*arguments)
+
+    def waiting(self):
+        waited.set()
+        wait(self)
+        waited.clear()
+
+    def held_if_behind(*arguments):
+        is_behind = threading.current_thread() is not threading.main_thread()
+        (held if is_behind else write)(*arguments)
+
+    monkeypatch.setattr(local._Upload, "write", held_if_behind)
+    monkeypatch.setattr(CheckpointIO, "_wait", waiting)
 
 
 @pytest.mark.parametrize("async_save", [False, True])
@@ -55,15 +86,16 @@ def test_a_trainer_saves_keeps_the_best_and_resumes_exactly(tmp_path, s3, store,
     fit(url, 2, CheckpointIO(async_save=async_save, storage_options=options))
     assert sorted(open_folder(url, options).sizes()) == ["epoch=1.ckpt", "last.ckpt"]
     plugin = CheckpointIO(async_save=async_save, storage_options=options)
-    resumed = fit(url, 4, plugin, f"{url}/last.ckpt")
+    resumed = fit(url, 4, plugin, "last")
     assert_same(resumed, fit(tmp_path / "unbroken", 4, CheckpointIO()))
     assert sorted(open_folder(url, options).sizes()) == ["epoch=3.ckpt", "last.ckpt"]
+    loaded = module_of(lightning).load_from_checkpoint(f"{url}/last.ckpt")
+    assert_same(loaded.state_dict(), resumed[0])
 
 
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
-def test_files_pass_between_the_plugin_and_plain_lightning(tmp_path, caplog, name):
+def test_files_pass_between_the_plugin_and_plain_lightning(tmp_path, name):
     weights, _, _ = fit(tmp_path, 1, CheckpointIO(), name=name)
-    assert caplog.text.count("hyper_parameters['activation'] is not plain data") == 1
     module = module_of(lightning).load_from_checkpoint(tmp_path / "last.ckpt")
     assert_same(module.state_dict(), weights)
     fit(tmp_path, 2, None, "last", name)
@@ -77,38 +109,76 @@ def test_damage_is_not_resumed(tmp_path):
         fit(tmp_path, 2, CheckpointIO(), "last")
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_an_old_file_goes_only_after_a_background_save_has_landed(tmp_path, monkeypatch, fails):
-    plugin, tensor, go = CheckpointIO(async_save=True), torch.zeros(3), threading.Event()
-    plugin.save_checkpoint({}, tmp_path / "old")
-    plugin.wait()
-    write = local._Upload.write
+def test_hyperparameters_come_back_as_they_were_and_a_resume_runs_none_of_them(tmp_path):
+    settings = [Namespace(width=3), OmegaConf.create({"a": 1}), signal.SIGINT, torch.nn.GELU]
+    trainer_for(tmp_path, 1, CheckpointIO()).fit(module_of(lightning)(settings=settings), DATA)
+    loaded = module_of(lightning).load_from_checkpoint(tmp_path / "last.ckpt", weights_only=False)
+    assert_same(loaded.hparams.settings, settings)
+    assert fit(tmp_path, 2, CheckpointIO(), "last")[2] == 4
 
-    def held(*arguments):
-        go.wait(60)
-        if fails:
-            raise StorageError("disk full")
-        write(*arguments)
 
-    monkeypatch.setattr(local._Upload, "write", held)
-    plugin.save_checkpoint({"x": tensor}, tmp_path / "new")
-    plugin.remove_checkpoint(tmp_path / "old")
-    plugin.save_checkpoint({"x": tensor}, tmp_path / "last")
-    tensor += 1
-    assert (tmp_path / "old").exists()
-    go.set()
-    if fails:
-        with pytest.raises(StorageError, match="disk full"):
-            plugin.teardown()
-        assert os.listdir(tmp_path) == ["old"]
-    else:
-        assert plugin.load_checkpoint(tmp_path / "last")["x"].tolist() == [0, 0, 0]
-        assert sorted(os.listdir(tmp_path)) == ["last", "new"]
+def test_state_of_an_unknown_class_needs_trust(tmp_path):
+    (plugin := CheckpointIO()).save_checkpoint({"callbacks": Fraction(1, 3)}, tmp_path / "a")
+    with pytest.raises(MismatchError, match="fractions.Fraction.*weights_only=False"):
+        plugin.load_checkpoint(tmp_path / "a")
+    assert plugin.load_checkpoint(tmp_path / "a", weights_only=False)["callbacks"] * 3 == 1
+
+
+def test_a_name_that_is_being_written_is_not_given_out_again(tmp_path, slow_disk):
+    fit(tmp_path, 3, CheckpointIO(async_save=True), filename="best", save_top_k=3, save_last=False)
+    assert sorted(os.listdir(tmp_path)) == ["best-v1.ckpt", "best-v2.ckpt", "best.ckpt"]
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_training_goes_on_during_a_save_and_the_last_one_stays_whole(
+    tmp_path, slow_disk, save_last
+):
+    class Watching(module_of(lightning)):
+        def on_train_epoch_start(self):
+            seen.append(sorted(path.name for path in tmp_path.glob("*.ckpt") if path.exists()))
+
+    seen, trainer = [], trainer_for(tmp_path, 3, CheckpointIO(async_save=True), save_last=save_last)
+    trainer.fit(Watching(), DATA)
+    if save_last == "link":
+        assert seen[1:] == [["epoch=0.ckpt", "last.ckpt"], ["epoch=1.ckpt", "last.ckpt"]]
+    else:  # a save behind, and the old file is there until the new one is
+        assert seen[1:] == [[], ["epoch=0.ckpt", "last.ckpt"]]
+    trainer.save_checkpoint(tmp_path / "mine.ckpt")
+    assert sorted(os.listdir(tmp_path)) == ["epoch=2.ckpt", "last.ckpt", "mine.ckpt"]
+
+
+def test_a_failed_background_save_is_raised_and_removes_nothing(tmp_path, monkeypatch):
+    fit(tmp_path, 1, CheckpointIO())
+
+    def full(*arguments):
+        raise StorageError("disk full")
+
+    monkeypatch.setattr(local._Upload, "write", full)
+    with pytest.raises(StorageError, match="disk full"):
+        fit(tmp_path, 2, CheckpointIO(async_save=True), "last")
+    assert sorted(os.listdir(tmp_path)) == ["epoch=0.ckpt", "last.ckpt"]
 
 
 def test_it_survives_the_pickling_that_spawning_does(tmp_path):
-    plugin = CheckpointIO(async_save=True)
-    plugin.save_checkpoint({"n": 1}, tmp_path / "a")
-    twin = pickle.loads(pickle.dumps(plugin))
-    plugin.wait()
-    assert twin.load_checkpoint(tmp_path / "a") == {"n": 1}
+    fit(tmp_path, 1, plugin := CheckpointIO(async_save=True))
+    assert fit(tmp_path, 2, pickle.loads(pickle.dumps(plugin)), "last")[2] == 4
+
+
+def on_two_ranks(rank, root):
+    os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
+    trainer = trainer_for(root, 2, CheckpointIO(async_save=True), devices=2)
+    trainer.fit(module_of(lightning)(), DATA)
+    return trainer.world_size, torch.load(trainer.checkpoint_callback.best_model_path)["epoch"]
+
+
+def test_under_ddp_every_rank_can_open_the_best_after_fit(tmp_path):
+    assert launch(on_two_ranks, tmp_path) == [(2, 1)] * 2
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_plain_loop_is_warned_of_an_epoch_that_max_steps_cut_short(tmp_path, caplog, steps):
+    (trainer := trainer_for(tmp_path, 9, None)).fit_loop.epoch_loop.max_steps = steps
+    trainer.fit(module := module_of(lightning)(), DATA)
+    trainer.save_checkpoint(tmp_path / "end.ckpt")
+    assert CheckpointManager(tmp_path / "new", model=module).resume(tmp_path / "end.ckpt") == 2
+    assert ("stopped early" in caplog.text) == (steps == 3)

@@ -1,11 +1,14 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
+from torch.optim.swa_utils import AveragedModel
 
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, DivergedError, MismatchError, StorageError
@@ -156,10 +159,17 @@ def refuse_shards(rank, root):
     refused("this rank's shard alone", model=job.model, optimizer=job.optimizer)
     with pytest.raises(CheckpointError, match="it is sharded"):
         ckptmgr.save(job.model.state_dict(), root / "loose.pth")
+    pairs = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))
+    torch.manual_seed(rank)
+    refused("other values in another group", model=fsdp2(Net(), pairs["data"]))
+    local = [parameter.to_local().detach().clone() for parameter in job.model.parameters()]
+    refused("shaped like one shard", model=job.model, state={"shadow": local}, sharded=True)
     for options in ({}, {"use_orig_params": True}):
         wrapper = fsdp1(inner := Net(), **options)
         refused("Register the wrapper itself", model=inner)
         refused("one shard of a parameter", state={"w": [*wrapper.parameters()]})
+        shadow = [parameter.detach().clone() for parameter in wrapper.parameters()]
+        refused("shaped like one shard.*rank_state", model=wrapper, state={"shadow": shadow})
         refused("not registered", optimizer=torch.optim.Adam(wrapper.parameters()))
 
 
@@ -258,3 +268,51 @@ def test_a_sharded_model_takes_weights_and_other_writers_files(tmp_path):
     data = torch.load(job.manager(tmp_path / "a").save(0))
     torch.save({key: data[key] for key in data if key != "ckptmgr"}, tmp_path / "foreign.pth")
     launch(warm_start, tmp_path)
+
+
+def large_own_state(rank, root, sharded):
+    job, own = Job("fsdp2"), {"order": torch.arange(5000) + rank}
+    keywords = {"rank_state": {"own": own}, "args": {"mean": torch.ones(5000)}, "sharded": sharded}
+    job.manager(root, **keywords).save(0)
+    own.clear()
+    job.manager(root, **keywords).resume()
+    assert_equal(own, {"order": torch.arange(5000) + rank})
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_each_rank_gets_its_own_large_tensors_back(tmp_path, sharded):
+    launch(large_own_state, tmp_path, sharded)
+
+
+def below_the_root(rank, root):
+    ema = fully_shard(AveragedModel(nn.Linear(4, 4)), mesh=init_device_mesh("cpu", (2,)))
+    manager, inputs = CheckpointManager(root, model_ema=ema), torch.ones(4)
+    with torch.no_grad():
+        expected = ema(inputs)  # which leaves the root's parameters gathered
+        manager.save(0)
+        manager.save(0, name="again")
+        ema(inputs)
+        manager.rollback(0)
+        assert_equal(ema(inputs), expected)
+
+
+def test_the_root_of_fsdp2_may_lie_above_the_module(tmp_path):
+    launch(below_the_root, tmp_path)
+
+
+def cannot_be_sharded(rank, root):
+    def wrapped(job):
+        methods = {name: getattr(job.optimizer, name) for name in ("state_dict", "load_state_dict")}
+        return job.manager(root / "wrapped", optimizer=SimpleNamespace(**methods))
+
+    (job := Job("fsdp2")).step()
+    wrapped(job).save(0)
+    with pytest.raises(MismatchError, match="register that optimizer itself"):
+        wrapped(Job("fsdp2")).resume()
+    CheckpointManager(root / "frozen", model=Net().requires_grad_(False), skip_frozen=True).save(0)
+    with pytest.raises(MismatchError, match="cannot be checked while sharded"):
+        CheckpointManager(root / "frozen", model=fsdp2(Net())).resume()
+
+
+def test_state_that_cannot_be_sharded_again_says_why(tmp_path):
+    launch(cannot_be_sharded, tmp_path)

@@ -4,7 +4,12 @@ from itertools import chain
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -45,6 +50,15 @@ LOADERS = {
     "shuffled": lambda **options: StatefulDataLoader(range(6), 2, True, **options),
     "generator": lambda **options: StatefulDataLoader(
         range(6), 2, True, generator=torch.Generator().manual_seed(1), **options
+    ),
+    "weighted": lambda **options: StatefulDataLoader(
+        range(6), 2, sampler=WeightedRandomSampler(range(1, 7), 6), **options
+    ),
+    "subset": lambda **options: StatefulDataLoader(
+        range(9),
+        2,
+        sampler=SubsetRandomSampler(range(6), torch.Generator().manual_seed(1)),
+        **options,
     ),
     "distributed": lambda **options: distributed(DistributedSampler, **options),
     "stateful-distributed": lambda **options: distributed(StatefulDistributedSampler, **options),
@@ -99,7 +113,7 @@ def test_an_epoch_loop_gets_whole_epochs(tmp_path, kind):
     assert run(tmp_path / "a", 1) + run(tmp_path / "a", 3) == run(tmp_path / "b", 3)
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "stateful-distributed"])
+@pytest.mark.parametrize("kind", ["shuffled", "weighted", "stateful-distributed"])
 def test_a_save_between_iter_and_the_first_batch_keeps_the_place(tmp_path, kind):
     unbroken = train(tmp_path / "a", LOADERS[kind], 3, seed=0)
     train(tmp_path / "b", LOADERS[kind], 1, seed=0)

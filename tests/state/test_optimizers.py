@@ -53,7 +53,11 @@ def assert_resumes_exactly(directory, make_optimizer, make_scheduler=lambda opti
             optimizer.step(closure)
             if scheduler:
                 scheduler.step(*[-step] if isinstance(scheduler, lr.ReduceLROnPlateau) else [])
-        return torch.load(manager.save(steps - 1))
+        file = torch.load(manager.save(steps - 1))
+        # An OmegaConf list, where torch keeps one, comes back as a plain one.
+        notes = file["ckptmgr"]["about"]["optimizer"]["types"]
+        notes[:] = [note for note in notes if note[1] != "settings"]
+        return file
 
     unbroken = run("unbroken", 0, 7)
     run("broken", 0, 3)
@@ -147,6 +151,46 @@ def test_names_from_another_writer_are_followed_too(tmp_path, style):
     CheckpointManager(tmp_path, model=second, optimizer=new).resume()
     for before, after in zip(first.parameters(), second.parameters(), strict=True):
         assert_same(new.state[after], old.state[before])
+
+
+def test_a_parameter_without_a_name_does_not_turn_the_others_off(tmp_path):
+    def build(order):
+        model, loose = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Parameter(torch.ones(2))
+        tensors = [*model.parameters(), loose]
+        optimizer = optim.Adam(tensors[::order])
+        return CheckpointManager(tmp_path, model=model, optimizer=optimizer), optimizer, tensors
+
+    manager, old, before = build(1)
+    for tensor in before:
+        tensor.grad = torch.rand_like(tensor)
+    old.step()
+    manager.save(0)
+    manager, new, after = build(-1)
+    manager.resume()
+    assert_same([new.state[tensor] for tensor in after], [old.state[tensor] for tensor in before])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_state_is_laid_out_as_its_parameter_is_for_a_fused_step(tmp_path, sharded):
+    def build(memory_format):
+        torch.manual_seed(0)
+        model = nn.Conv2d(32, 32, 3).to(memory_format=memory_format)
+        optimizer = optim.AdamW(model.parameters(), fused=True)
+        objects = {"model": model, "optimizer": optimizer}
+        return CheckpointManager(tmp_path, **objects, sharded=sharded), model.weight, optimizer
+
+    def step(weight, optimizer):
+        weight.grad = torch.empty_like(weight).copy_(torch.randn(weight.shape))
+        optimizer.step()
+        return weight.detach().contiguous().clone()
+
+    manager, *first = build(torch.channels_last if sharded else torch.contiguous_format)
+    step(*first)
+    manager.save(0)
+    expected = step(*first)
+    manager, *second = build(torch.channels_last)
+    manager.resume()
+    torch.testing.assert_close(step(*second), expected)
 
 
 def test_groups_that_changed_places_are_refused(tmp_path):

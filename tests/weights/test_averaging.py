@@ -31,7 +31,7 @@ def run(tmp_path):
         ({"last": 2}, 9.5, 10),
         ({"last": 99}, 5.2, 10),
         ({"best": 2}, 2.5, 4),
-        ({"best": 2, "metric": "loss"}, 1.5, 2),
+        ({"best": 2, "metric": "loss", "mode": "min"}, 1.5, 2),
         ({"best": 2, "mode": "min"}, 5.5, 9),
         ({"last": 3, "weights": [3, 1, 0]}, 5.25, 10),
         ({"last": 2, "use_ema": True}, -9.5, 0),
@@ -79,7 +79,10 @@ def test_sources_must_exist_and_agree(run):
     torch.save(nn.BatchNorm1d(2, affine=False).state_dict(), run / "other")
     with pytest.raises(CheckpointError, match="presence or shape of weight, bias, running_mean"):
         average([run / "other", run / "checkpoint-1.pth"])
-    for nothing, message in (([], "sources is empty"), (run / "none", "has no checkpoint-N.pth")):
+    for nothing, message in (
+        ([], "sources is empty"),
+        (run / "none", "has no numbered checkpoints"),
+    ):
         with pytest.raises(CheckpointError, match=message):
             average(nothing)
     with pytest.raises(CheckpointError, match="Expected a run's folder or a list"):

@@ -181,3 +181,10 @@ def test_init_from_takes_options_from_anywhere(tmp_path, path):
         CheckpointManager(tmp_path, model=model, init_from={"source": path, "prefx": "a"})
     with pytest.raises(CheckpointError, match="init_from needs a model"):
         CheckpointManager(tmp_path, init_from=path)
+
+
+def test_a_weight_that_the_models_dtype_cannot_hold_is_refused(tmp_path):
+    torch.save({"weight": torch.full((1, 1), 1e6)}, tmp_path / "a.pt")
+    with pytest.raises(MismatchError, match="'weight' to torch.float16.*out of range"):
+        load_weights(model := nn.Linear(1, 1, bias=False).half(), tmp_path / "a.pt")
+    assert model.weight.isfinite()

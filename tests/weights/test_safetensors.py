@@ -83,7 +83,7 @@ def test_a_tied_weight_is_stored_once_and_comes_back_under_both_names(tmp_path):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ({"w": torch.tensor([1e6])}, {"dtype": torch.float16}, "'w' as torch.float16: it holds 1e"),
+        ({"w": torch.tensor([1e6])}, {"dtype": torch.float16}, "'w' to torch.float16: it holds 1e"),
         ({"w": 3}, {}, "it is a int, not a tensor"),
         ({"w": torch.eye(2).to_sparse()}, {}, "layout torch.sparse_coo"),
         ({"w": torch.ones(1, device="meta")}, {}, "meta device"),

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from ckptmgr.deploy.job import Built, Entry, Job
 from ckptmgr.deploy.targets import onnx, pt2, safetensors, tensorrt, torchscript, tvm
+from ckptmgr.export_settings import ExportConfig
 
 
 class Target(Protocol):
@@ -28,3 +29,9 @@ TARGETS: dict[str, Target] = {
     "tvm": tvm,
     "safetensors": safetensors,
 }
+
+
+def main_name(format: str, config: ExportConfig) -> str:
+    """Return the name that a format's main file or folder will have."""
+    suffixes = {"torchscript": "pt", "tvm": "so" if config.tvm_compile else "relax.json"}
+    return format if format == "tensorrt" else f"model.{suffixes.get(format, format)}"

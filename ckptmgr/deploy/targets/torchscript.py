@@ -9,6 +9,7 @@ import torch
 from ckptmgr.deploy import parity
 from ckptmgr.deploy.inputs import call
 from ckptmgr.deploy.job import Built, Entry, Job
+from ckptmgr.deploy.toolchains import require_torchscript
 
 
 def build(job: Job) -> Built:
@@ -38,6 +39,7 @@ def verify(job: Job, path: Path, entry: Entry) -> Entry:
 
 def load(path: Path, entry: Entry) -> Any:
     """Return the `ScriptModule`."""
+    require_torchscript()
     with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
         return torch.jit.load(path, map_location=entry["device"])
 

@@ -1,0 +1,70 @@
+"""As much of an fsspec filesystem as a framework needs to look around an `s3://` folder.
+
+Lightning lists its folder through fsspec even when a plugin does the saving. fsspec would ask for
+s3fs, which holds boto3 back to an older release.
+"""
+
+import io
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import fsspec
+
+from ckptmgr.archive.sniffing import read_bytes
+from ckptmgr.storage import Item, open_folder, open_parent
+
+
+class S3Reading(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """Lists and reads, and nothing else."""
+
+    protocol = "s3"
+    options: ClassVar[Mapping[str, Any] | None] = None
+    """A framework passes none, so they are those of the plugin that was last given any."""
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        found = [
+            {"name": f"{path}/{name}", "size": size, "type": "directory" if is_folder else "file"}
+            for name, (size, _, is_folder) in self._items(path).items()
+        ]
+        if not found and "/" in path:
+            raise FileNotFoundError(path)
+        return found if detail else [each["name"] for each in found]
+
+    def exists(self, path: str, **_: Any) -> bool:
+        """Unlike fsspec's own, this does not take a failure for absence."""
+        folder, _slash, name = self._strip_protocol(path).rpartition("/")
+        return not folder or name in self._items(folder)
+
+    def modified(self, path: str) -> Any:
+        folder, _, name = self._strip_protocol(path).rpartition("/")
+        return self._items(folder)[name].time
+
+    def mkdir(self, path: str, *arguments: Any, **keywords: Any) -> None:
+        raise _needs_s3fs(path)
+
+    makedirs = mkdir
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:
+        if mode != "rb":
+            raise _needs_s3fs(path)
+        folder, name = open_parent(f"s3://{path}", self.options)
+        with folder.open(name) as file:
+            return io.BytesIO(read_bytes(file, 0, file.size))
+
+    def _items(self, path: str) -> dict[str, Item]:
+        return open_folder(f"s3://{path}", self.options).items()
+
+
+def _needs_s3fs(path: str) -> ImportError:
+    return ImportError(
+        f"Only checkpoints go to S3 through ckptmgr. To write {path}, as a logger does, install "
+        "s3fs. Or keep default_root_dir local, and give the URL to ModelCheckpoint(dirpath=...)."
+    )
+
+
+def stand_in_for_s3fs() -> None:
+    """Serve `s3://` for fsspec, if nothing else can."""
+    if find_spec("s3fs") is None and "s3" not in fsspec.registry:
+        fsspec.register_implementation("s3", S3Reading)

@@ -97,16 +97,19 @@ class Destination:
         return manifest
 
     def _require_ours(self, manifest: Mapping[str, Any], names: list[str]) -> None:
-        ours = {
-            *manifest.get("begun", ()),
-            *(e.get("path") for e in manifest["artifacts"].values()),
-        }
-        for name in sorted(self.folder.items().keys() & {*names} - ours):
+        for name in sorted(self.folder.items().keys() & {*names} - _names_in(manifest)):
             if not self.is_scratch:
                 raise ConflictError(
                     f"{self.folder.locate(name)} was not written by an export, and was left as it "
                     "is. Use another folder."
                 )
+
+    def _claim(self, name: str) -> None:
+        """Note a name before it appears, or after a kill it would pass for a stranger's."""
+        self._require_ours(manifest := self._manifest(), [name])
+        if name not in _names_in(manifest):
+            with self._put(manifest | {"begun": [*manifest.get("begun", ()), name]}) as commit:
+                commit()
 
     def _put(self, manifest: Mapping[str, Any]) -> AbstractContextManager[Callable[[], None]]:
         return transfer.uploading(self.folder, {MANIFEST: transfer.to_json(manifest)})
@@ -122,20 +125,14 @@ class Destination:
         files = sorted(local.iterdir(), key=main.__eq__)
         digests = {str(f.relative_to(path.parent)): transfer.digest_of(f) for f in files}
         entry = entry | {"path": path.name, "files": digests}
+        self._claim(path.name)
         with suppress(StorageError):  # tidying may need a permission that writing does not
             folder.sweep("rank" if is_folder else "model.")
         with transfer.uploading(folder, {file.name: file for file in files}) as commit:
-            self._require_ours(manifest := self._manifest(), [path.name])
-            entries, begun = manifest["artifacts"], {*manifest.get("begun", ())}
-            before = entries.get(entry["format"], {})
-            replaced = before.get("files", {})
-            if before.get("path") != path.name:  # or after a kill it would pass for a stranger's
-                with self._put(manifest | {"begun": sorted(begun | {path.name})}) as commit_claim:
-                    commit_claim()
-            done = {
-                "artifacts": entries | {entry["format"]: entry},
-                "begun": sorted(begun - {path.name}),
-            }
+            entries, begun = (manifest := self._manifest())["artifacts"], manifest.get("begun", [])
+            replaced = entries.get(entry["format"], {}).get("files", {})
+            done = {"artifacts": entries | {entry["format"]: entry}}
+            done["begun"] = [name for name in begun if name != path.name]
             with self._put(manifest | done) as commit_manifest:
                 if is_folder:  # whose files keep their names, so it is withdrawn while they change
                     folder.delete(main.name)
@@ -175,3 +172,8 @@ class Destination:
                     raise missing(self.folder.locate(name))
                 transfer.check_digest(root / name, digest, self.folder.locate(name))
             return TARGETS[entry["format"]].load(root / entry["path"], entry)
+
+
+def _names_in(manifest: Mapping[str, Any]) -> set[str]:
+    published = (entry.get("path") for entry in manifest["artifacts"].values())
+    return {*manifest.get("begun", ()), *published}

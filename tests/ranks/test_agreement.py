@@ -181,7 +181,7 @@ def test_rank_0s_metrics_decide(tmp_path):
 
 
 def relaunch(rank):
-    store, counts = dist.group.WORLD.get_group_store(), []
+    store, counts = dist.distributed_c10d._get_process_group_store(dist.group.WORLD), []
     for attempt in range(2):
         channel = Channel(store, rank, 2)
         for _ in range(2):

@@ -220,7 +220,7 @@ def test_a_manager_may_outlast_its_group_and_rank_0_may_host_the_store(tmp_path)
     address = f"tcp://127.0.0.1:{free_port()}"
     with ThreadPoolExecutor() as pool:
         jobs = pool.map(lambda r: run_python(HOSTS_THE_STORE, tmp_path, address, r), range(2))
-    assert [(job.returncode, job.stdout) for job in jobs] == [(0, "[1, 3]\n")] * 2
+    assert [(job.returncode, job.stdout.splitlines()[-1]) for job in jobs] == [(0, "[1, 3]")] * 2
     assert len(os.listdir(tmp_path)) == 2
 
 

@@ -1,6 +1,7 @@
 """Two hosts, as network namespaces that are joined by a virtual cable and nothing else."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,8 @@ def run_on(hosts, root, seed, stop):
         for rank, host in enumerate(hosts)
     ]
     try:
-        return [[*map(str.split, job.communicate(timeout=120)[0].splitlines())] for job in jobs]
+        outputs = [job.communicate(timeout=120)[0] for job in jobs]  # gloo may print too
+        return [re.findall(r"^(\d) (\w{64})$", output, re.MULTILINE) for output in outputs]
     finally:
         for job in jobs:
             job.kill()

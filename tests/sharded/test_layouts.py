@@ -148,7 +148,7 @@ def refuse_shards(rank, root):
     job = Job("fsdp2")
     job.step()
     weight = job.model.gate.weight
-    refused("hold 2,5.. of its 5,050 elements", model=job.model, solo=True)
+    refused("Give the manager every rank", model=job.model, solo=True)
     refused("only a manager's shared state", rank_state={"w": {"w": weight}})
     equal = distribute_tensor(torch.ones(2), weight.device_mesh)
     refused("do not make up whole", state={"w": {f"w{rank}": job.model.embed.weight}})

@@ -1,5 +1,6 @@
 """The trials on local disk."""
 
+import compileall
 import shutil
 import statistics
 import subprocess
@@ -7,9 +8,11 @@ import sys
 import time
 import timeit
 from itertools import count
+from pathlib import Path
 
 import torch
 
+import ckptmgr
 from benchmarks import workloads
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, OursInBackground
 from benchmarks.measure import evict, memory, rounds, settle
@@ -120,6 +123,7 @@ def listing(results, root, repeats):
     manager = workloads.State(workloads.blocks(148, 64)).manager(root, keep=Keep(metric="loss"))
     for number in range(100):
         manager.save(number, metrics={"loss": 1 / (number + 1)})
+    compileall.compile_dir(Path(ckptmgr.__file__).parent, quiet=1)  # as an install does
     commands = {OURS: ["-m", "ckptmgr", "ls", root], "import torch": ["-c", "import torch"]}
     for name, arguments in rounds(commands, repeats):
         start = time.perf_counter()

@@ -1,5 +1,5 @@
 """`python -m ckptmgr`."""
 
-from ckptmgr.cli import main
+from ckptmgr.cli import run
 
-main(prog_name="ckptmgr")
+run()

@@ -9,8 +9,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ckptmgr.errors import CheckpointError, log
 
 _PREFIX = "CKPTMGR_"
@@ -33,16 +31,27 @@ def _once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return dict(pairs)
 
 
-class _YamlLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        _once_each([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)
+def _load_yaml(text: str) -> Any:
+    import yaml  # only here, so that the command line starts sooner
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            _once_each([(k.value, None) for k, _ in node.value if isinstance(k, yaml.ScalarNode)])
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(text, Loader)
+    except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may be a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ValueError(f"Line {line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
-    ".yaml": lambda text: yaml.load(text, _YamlLoader),
-    ".yml": lambda text: yaml.load(text, _YamlLoader),
+    ".yaml": _load_yaml,
+    ".yml": _load_yaml,
     ".json": _load_json,
 }
 
@@ -58,10 +67,7 @@ def parse_file(path: Path) -> Mapping[str, Any]:
         values = parse(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"Byte {error.start} is not UTF-8: save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may be a secret
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise CheckpointError(f"Line {line}: {error.problem}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError) as error:
         raise CheckpointError(f"{error}.") from None
     if not isinstance(values, Mapping):
         raise CheckpointError("It must hold keys and values, `directory` at the least.")

@@ -25,7 +25,10 @@ Count = Annotated[int, NotBool]
 class Settings(BaseModel):
     """Refuses unknown keys and bad values with a `CheckpointError`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    # Each is built at its first use, since `ckptmgr ls` needs few of them.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True
+    )
 
     if not TYPE_CHECKING:  # type checkers keep the signature that the fields give
 

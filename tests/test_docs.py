@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import ckptmgr
-from ckptmgr.cli import main
+from ckptmgr.cli.commands import main
 from tests.helpers import REPO, numbers, run_python, write_run
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET
 

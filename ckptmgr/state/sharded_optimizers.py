@@ -12,7 +12,7 @@ from ckptmgr.state.fsdp import Unflattened
 from ckptmgr.state.holder import About, Misfit, Wanted, wanted_like
 from ckptmgr.state.optimizers import Entry, Member, OptimizerHolder, Parameters, mend
 from ckptmgr.state.plain import map_tensors
-from ckptmgr.state.spread import Spread, as_spread, copy_into, distributed_like, is_a, is_sharded
+from ckptmgr.state.spread import Spread, as_spread, copy_into, is_a, is_sharded
 from ckptmgr.state.tensors import is_flattened
 
 
@@ -86,7 +86,7 @@ class ShardedOptimizerHolder(OptimizerHolder):
         def load() -> None:
             own, numbers = self._own(), count()
             state = {
-                number: _build(tensor, by_owner[id(tensor)])
+                number: _build(tensor, by_owner[id(tensor)], self._local.state.get(tensor, {}))
                 for number, tensor in enumerate(own)
                 if id(tensor) in by_owner and by_owner[id(tensor)][0].state
             }
@@ -167,8 +167,8 @@ def _check_together(entries: list[Entry]) -> None:
             )
 
 
-def _build(owner: torch.Tensor, entries: list[Entry]) -> dict[Any, Any]:
-    """Return this rank's state for a tensor that it steps."""
+def _build(owner: torch.Tensor, entries: list[Entry], live: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return this rank's state for a tensor that it steps, in the `live` state's memory if any."""
     member, state, _ = entries[0]
 
     def own(value: torch.Tensor, _: Any) -> torch.Tensor:
@@ -181,13 +181,20 @@ def _build(owner: torch.Tensor, entries: list[Entry]) -> dict[Any, Any]:
     def build(key: Any, value: Any) -> Any:
         if not (is_sharded(member.tensor) and _is_shaped(member, key, value)):
             return map_tensors(value, None, own) if is_sharded(member.tensor) else value
+        target = live.get(key)
+        if not (
+            torch.is_tensor(target) and (target.shape, target.dtype) == (owner.shape, value.dtype)
+        ):
+            target = (torch.empty_like if is_sharded(owner) else torch.zeros_like)(
+                owner, dtype=value.dtype
+            )
         if is_sharded(owner):
-            return distributed_like(owner, value)
-        flat = torch.zeros_like(owner, dtype=value.dtype)
+            copy_into(target, value)
+            return target
         for entry in entries:
             inner: Any = entry.member.tensor
-            target = Spread.of(inner.shape, value.dtype, inner.window.parts(flat))
-            copy_into(target, entry.state[key])
-        return flat
+            parts = inner.window.parts(target)
+            copy_into(Spread.of(inner.shape, value.dtype, parts), entry.state[key])
+        return target
 
     return {key: build(key, value) for key, value in state.items()}

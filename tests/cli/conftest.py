@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from ckptmgr import Keep
-from ckptmgr.cli import main
+from ckptmgr.cli.commands import main
 from tests.helpers import Training
 
 LOSSES = [5, 3, 1, 2, 4]

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 
 import ckptmgr
-from ckptmgr.cli import main
+from ckptmgr.cli.commands import main
 from tests.cli.conftest import train
 from tests.helpers import REPO, damage, data_start, run_python, write_run
 
@@ -64,7 +64,7 @@ def test_ls_shows_other_tools_checkpoints_and_unreadable_ones(cli, tmp_path, buc
 @pytest.mark.parametrize("command", [["ls"], ["verify"], ["prune", "--last=1", "--yes"]])
 def test_these_import_no_torch(run, command):
     code = (
-        "import sys; from ckptmgr.cli import main; main(standalone_mode=False); "
+        "import sys; from ckptmgr.cli.commands import main; main(standalone_mode=False); "
         "assert not {'torch', 'numpy', 'boto3', 'fsspec'} & sys.modules.keys()"
     )
     result = run_python(code, command[0], run, *command[1:])
@@ -111,7 +111,9 @@ def test_text_from_a_file_is_neither_markup_nor_an_escape(tmp_path, on_terminal)
     manager = ckptmgr.CheckpointManager(tmp_path, state={nasty: {nasty: nasty}})
     manager.save(0, metrics={nasty: 1})
     (tmp_path / f"{nasty}.ckpt").touch()
-    code = "import sys; from ckptmgr.cli import main\nfor c in 'ls', 'inspect', 'verify':\n"
+    code = (
+        "import sys; from ckptmgr.cli.commands import main\nfor c in 'ls', 'inspect', 'verify':\n"
+    )
     code += " main([c, sys.argv[1]], standalone_mode=False)"
     reader, writer = pty.openpty() if on_terminal else os.pipe()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "300", "NO_COLOR": ""}

@@ -18,7 +18,7 @@ from ckptmgr import (
 from ckptmgr.deploy import Engine
 from ckptmgr.deploy.manifest import Destination
 from ckptmgr.storage import local, open_folder
-from tests.deploy.models import manifest_in
+from tests.deploy.models import manifest_in, needs_torchscript
 from tests.helpers import files_in, get_bytes, put_bytes
 from tests.ranks.launch import launch
 
@@ -35,6 +35,7 @@ def stage(folder, value):
     return path
 
 
+@needs_torchscript
 def test_a_new_export_replaces_its_own_format_alone(place, tmp_path):
     destination = Destination(*place)
     (other := tmp_path / "other/model.pt").parent.mkdir()

@@ -40,6 +40,7 @@ def stop_and_resume(rank, root, layout):
             assert_equal(by_name(file), expected)
             assert file["model"]["head.weight"].is_set_to(file["model"]["embed.weight"])
         second = Job(layout, seed=7)
+        second.step(sharded)  # so that there is state to write over, or none
         with torch.no_grad():  # FSDP keeps gathered weights after this
             second.model(torch.tensor([0]))
         assert second.manager(root / str(sharded)).resume() == 2

@@ -137,6 +137,7 @@ class History:
 
     def prune(self, keep: Keep, spare: Collection[str | None] = ()) -> None:
         """Delete what `keep` has no reason to keep. Call it only after a commit."""
+        count = len(self._known)
         for name, reasons in retained_files(keep, self.files).items():
             if not reasons and name not in spare:
                 try:
@@ -144,7 +145,8 @@ class History:
                     del self._known[name]
                 except StorageError as error:  # the new checkpoint is safe, so training goes on
                     log.warning("%s The next save tries again.", error)
-        self._delete_unlisted_shards(None)
+        if len(self._known) < count:  # or else the commit has left nothing to look for
+            self._delete_unlisted_shards(None)
 
     def set_aside(self, above: int | None) -> None:
         """Move the checkpoints after N=`above`, or all of them, into a subfolder."""

@@ -97,7 +97,7 @@ def describe(folder: Folder, name: str) -> Listed:
 def survey(folder: Folder) -> dict[str, Listed]:
     """Describe every checkpoint, numbered or named. One bad file does not hide the others."""
     sizes = folder.sizes()
-    files = [*(name for _, name in names.numbered(sizes)), *names.named(sizes)]
+    files = names.checkpoints(sizes)
     found: dict[str, Listed] = {}
 
     def visit(name: str) -> None:

@@ -1,7 +1,7 @@
 """What checkpoint files are called."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ckptmgr.errors import CheckpointError
 
@@ -50,3 +50,8 @@ def numbered(files: Iterable[str]) -> list[tuple[int, str]]:
 def named(files: Iterable[str]) -> list[str]:
     """Return the named checkpoints among `files`."""
     return sorted(file for file in files if _FILE.fullmatch(file) and number_of(file) is None)
+
+
+def checkpoints(files: Collection[str]) -> list[str]:
+    """Return the numbered checkpoints among `files` in rising order, and then the named ones."""
+    return [*(file for _, file in numbered(files)), *named(files)]

@@ -13,7 +13,7 @@ _FOLDER = re.compile(r"(checkpoint|epoch|step)[_-][0-9]+")
 
 def other_checkpoints(items: Mapping[str, Item]) -> list[str]:
     """Return the files and subfolders that are not `checkpoint-*.pth`, in natural order."""
-    ours = {*names.named(items), *(name for _, name in names.numbered(items))}
+    ours = set(names.checkpoints(items))
     found = (
         name
         for name, item in items.items()

@@ -15,7 +15,7 @@ from ckptmgr.foreign import Source
 from ckptmgr.foreign.layouts import layout_of, next_number
 from ckptmgr.foreign.source import not_imported
 from ckptmgr.state.outline import Stored, fill, read, read_each
-from ckptmgr.state.plain import map_tensors, revive
+from ckptmgr.state.plain import revive, tensors_in
 from ckptmgr.state.spread import Spread
 from ckptmgr.state.tensors import tie_of
 from ckptmgr.weights.finding import bare_weights, cast
@@ -96,13 +96,7 @@ def _write_whole(source: Source, destination: str) -> None:
     stand_ins: dict[Stored, Spread] = {}
     data = fill(source.outline, lambda t: stand_ins.setdefault(t, Spread.of(t.shape, t.dtype)))
     stored = {id(spread): tensor for tensor, spread in stand_ins.items()}
-    order: dict[int, Stored] = {}
-
-    def note(tensor: torch.Tensor, _: Any) -> None:
-        if isinstance(tensor, Spread) and tensor.numel():
-            order[id(tensor)] = stored[id(tensor)]
-
-    map_tensors(data, None, note)
+    order = {id(t): stored[id(t)] for _, t in tensors_in(data) if id(t) in stored and t.numel()}
     stream, ready = read_each(order), dict[int, torch.Tensor]()
 
     def gather(spread: Spread) -> torch.Tensor:

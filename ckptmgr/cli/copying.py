@@ -61,8 +61,8 @@ def _copy_folder(folder: Folder, target: Folder, options: Mapping[str, Any]) -> 
         if name.startswith(f"{DAMAGED}-"):
             log.warning("Leaving out %s.", folder.locate(name))
         else:
-            inner = (open_folder(each.locate(name), options) for each in (folder, target))
-            _copy_folder(next(inner), next(inner), options)
+            inner = open_folder(folder.locate(name), options)
+            _copy_folder(inner, open_folder(target.locate(name), options), options)
     files = [name for name, item in items.items() if name and not item.is_folder]
     numbers, shards = {name: number for number, name in names.numbered(files)}, names.shards(files)
     wanted = (name for name in files if name not in shards and not name.endswith(".tmp"))

@@ -48,7 +48,7 @@ def ls(run: str, mirror: str | None, metric: str | None, mode: str | None, as_js
     files = there | here
     keep, has_mode = rules(config, files.values(), metric=metric, mode=mode)
     rows = []
-    for name in [*(name for _, name in names.numbered(files)), *names.named(files)]:
+    for name in names.checkpoints(files):
         file, number = files[name], names.number_of(name)
         info = file.info(number or 0)
         time = info.time or (items[name].time if name in items else None)

@@ -53,7 +53,7 @@ def checkpoints_at(location: str, options: Mapping[str, Any]) -> list[str]:
         return [location]
     folder = open_folder(location, options)
     items = folder.items()
-    found = [*(name for _, name in names.numbered(items)), *names.named(items)]
+    found = names.checkpoints(items)
     others = other_checkpoints(items)
     # Trainer's and accelerate's files, or a model's shards, are one checkpoint together.
     is_one = any(name.endswith(_PARTS) for name in items) and not found
@@ -71,8 +71,7 @@ def check(location: str, options: Options) -> Verdict:
     """Read all of one checkpoint."""
     verdict = Verdict(location)
     try:
-        with suppress(_NotOurs):
-            _check_ours(location, options, verdict)
+        if _check_ours(location, options, verdict):
             return verdict
     except CheckpointError as error:
         verdict.problem = str(error)
@@ -85,12 +84,8 @@ def check(location: str, options: Options) -> Verdict:
     return verdict
 
 
-class _NotOurs(Exception):
-    pass
-
-
-def _check_ours(location: str, options: Options, verdict: Verdict) -> None:
-    """Every byte of a file of ours follows from its checksums, the headers included."""
+def _check_ours(location: str, options: Options, verdict: Verdict) -> bool:
+    """Check every byte of a file of ours, the headers included. Tell whether it is one."""
 
     def identify(archive: ArchiveReader) -> Any:
         verdict.has_checksums = any(entry.crc for entry in archive.entries)
@@ -101,10 +96,11 @@ def _check_ours(location: str, options: Options, verdict: Verdict) -> None:
         folder, name = open_parent(location, options)
         metadata = read_archive(folder, name, identify)
     if metadata is None:
-        raise _NotOurs
+        return False
     read_archive(folder, name, partial(_check_file, folder))
     for rank in range(len(metadata.shards)):
         read_shard(folder, metadata, location, rank, partial(_check_file, folder))
+    return True
 
 
 def _check_file(folder: Folder, archive: ArchiveReader) -> None:

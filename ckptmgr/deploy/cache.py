@@ -25,10 +25,10 @@ from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
 from ckptmgr.export_settings import ExportConfig, Mode, Precision
 from ckptmgr.state.fingerprint import members
 from ckptmgr.state.frozen import digest
+from ckptmgr.state.modules import MODULE_INTERNALS
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 
-_MODULE_INTERNALS = vars(nn.Module()).keys()
 _MAX_DEPTH = 6
 
 
@@ -110,7 +110,7 @@ def _key(model: nn.Module, inputs: Inputs, config: ExportConfig) -> str:
 
 def _settings(module: nn.Module) -> dict[str, object]:
     """Return the attributes that a trace would fix."""
-    return {k: _facts(v) for k, v in vars(module).items() if k not in _MODULE_INTERNALS}
+    return {k: _facts(v) for k, v in vars(module).items() if k not in MODULE_INTERNALS}
 
 
 def _facts(value: Any, depth: int = 0) -> object:

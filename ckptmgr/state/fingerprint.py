@@ -13,12 +13,11 @@ from torch import nn
 
 from ckptmgr.state.frozen import digest
 from ckptmgr.state.loaders import is_stateful_loader
-from ckptmgr.state.modules import unwrap
+from ckptmgr.state.modules import MODULE_INTERNALS, unwrap
 from ckptmgr.state.rng import GENERATOR_TYPES, GeneratorHolder
 from ckptmgr.state.spread import as_spread, is_sharded
 
 _ATOMS = (type(None), bool, int, float, complex, enum.Enum, np.generic)
-_MODULE_INTERNALS = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
 _MAX_DEPTH = 30
 
 
@@ -72,7 +71,7 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
         module = unwrap(value)
         yield from (*module._parameters.items(), *module._buffers.items(), *module._modules.items())
         public = (item for item in vars(module).items() if not item[0].startswith("_"))
-        yield from (item for item in public if item[0] not in _MODULE_INTERNALS)
+        yield from (item for item in public if item[0] not in MODULE_INTERNALS)
     elif isinstance(value, torch.optim.Optimizer):
         local = getattr(value, "optim", value)  # as ZeRO keeps it
         tensors = (tensor for group in local.param_groups for tensor in group["params"])

@@ -29,7 +29,8 @@ _WRAPPED_ATTRIBUTE = {
         "_checkpoint_wrapped_module"
     ),
 }
-_MODULE_FLAGS = vars(nn.Module()).keys()
+MODULE_INTERNALS = vars(nn.Module()).keys()
+"""The attributes that every module has."""
 _wrapped_attribute_by_type: dict[type, str | None] = {}
 
 
@@ -169,7 +170,9 @@ class AverageHolder(ModuleHolder):
         attributes = vars(self._wrapper)
         found = {**attributes, **attributes.get("_buffers", {})}
         kinds = (int, float, np.number, torch.Tensor)
-        return {k: v for k, v in found.items() if isinstance(v, kinds) and k not in _MODULE_FLAGS}
+        return {
+            k: v for k, v in found.items() if isinstance(v, kinds) and k not in MODULE_INTERNALS
+        }
 
 
 def average_in(wrapper: object, model: object) -> str | None:

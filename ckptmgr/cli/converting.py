@@ -83,8 +83,10 @@ def _write_whole(source: Source, destination: str) -> None:
         raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
     if source.format in ("trainer", "accelerate", "dcp"):  # the folder's name may be all its N
         number, _ = next_number(source, layout := layout_of(source))
-        data = {key: value for key, value in layout.data.items() if key != "state_dict"}
-        return save(read(data) | ({} if number is None else {"epoch": number - 1}), destination)
+        data = read(layout.data)
+        if number is not None:  # beside a `state_dict`, a resume takes `epoch` for the one to come
+            data.setdefault("epoch", number if "state_dict" in data else number - 1)
+        return save(data, destination)
     metadata = source.metadata
     if metadata is None or metadata.number is None:
         return save(revive(read(source.outline), list(source.notes)), destination)

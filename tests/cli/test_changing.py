@@ -5,6 +5,7 @@ import sys
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint
 
 import ckptmgr
 from ckptmgr.storage import local
@@ -197,6 +198,16 @@ def test_convert_makes_the_file_that_an_unsharded_save_would_have(cli, tmp_path)
     assert_same(torch.load(whole), torch.load(tmp_path / "one/checkpoint-3.pth"))
     manager = Job("plain").manager(tmp_path / "new")
     assert (manager.resume(), manager.resumed_from.metrics) == (4, {"loss": 1})
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_convert_keeps_every_entry_of_a_dcp_folder(cli, tmp_path):
+    data = {"state_dict": {"inner": {"w": torch.ones(2)}}, "epoch": 3}
+    torch.distributed.checkpoint.save(data, checkpoint_id=tmp_path / "dcp")
+    cli("convert", tmp_path / "dcp", tmp_path / "whole.pth")
+    assert_equal(torch.load(tmp_path / "whole.pth"), data)
+    manager = ckptmgr.CheckpointManager(tmp_path / "new")
+    assert manager.resume(tmp_path / "whole.pth") == manager.resume(tmp_path / "dcp")
 
 
 def test_average(cli, run, tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 from benchmarks import bounds, cluster, local, long_runs, remote, report, scale, sharded, trainer
 from benchmarks.measure import Results
 
-TRIALS = [local.blocking, local.background, local.hundred_saves, local.growth, local.idle]
+TRIALS = [local.blocking, local.small_tensors, local.background, local.hundred_saves]
+TRIALS += [local.growth, local.idle]
 TRIALS += [remote.s3, remote.far_s3, remote.frozen, sharded.sharded, local.listing]
 TRIALS += [long_runs.long_runs, trainer.trainer]
 TRIALS += [cluster.cluster, bounds.memory_bounds, bounds.agreement, bounds.plain_data]

@@ -14,9 +14,9 @@ import torch
 
 import ckptmgr
 from benchmarks import workloads
-from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, OursInBackground
+from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, RAW, OursInBackground
 from benchmarks.measure import evict, memory, rounds, settle
-from ckptmgr import CheckpointManager, Every, Keep
+from ckptmgr import Every, Keep
 
 
 def save_and_load(results, label, state, name, folder):
@@ -41,12 +41,18 @@ def save_and_load(results, label, state, name, folder):
 
 
 def blocking(results, root, repeats):
-    for label, make in (("2 GB", workloads.gpt2), ("small tensors", workloads.small_tensors)):
-        state = make()
-        results.add("sizes", label, bytes=state.size)
-        for name, _ in rounds(BLOCKING, repeats):
-            if label == "2 GB" or not name.startswith("limit"):
-                save_and_load(results, label, state, name, root / "blocking")
+    state = workloads.gpt2()
+    results.add("sizes", "2 GB", bytes=state.size)
+    for name, _ in rounds(BLOCKING, repeats):
+        save_and_load(results, "2 GB", state, name, root / "blocking")
+
+
+def small_tensors(results, root, repeats):
+    state = workloads.small_tensors()
+    contenders = {name: calls for name, calls in BLOCKING.items() if name != RAW}
+    # These times are short, so a steady median needs more of them.
+    for name, _ in rounds(contenders, 3 * repeats):
+        save_and_load(results, "small tensors", state, name, root / "small")
 
 
 def growth(results, root, repeats):
@@ -110,7 +116,8 @@ def hundred_saves(results, root, repeats):
 
 def idle(results, root, repeats):
     every = Every(count=10**9, minutes=600)
-    manager, steps = CheckpointManager(root / "idle", every=every, async_save=True), count()
+    state = workloads.State(workloads.blocks(148, 64))
+    manager, steps = state.manager(root / "idle", every=every, async_save=True), count()
     metrics = {"loss": torch.ones(())}
     for _ in range(repeats):
         total = timeit.timeit(

@@ -7,10 +7,15 @@ anything, keeping only each value's depth and its size when written out in full.
 
 import pickletools
 import re
+import struct
 from array import array
+from operator import itemgetter
 from typing import NamedTuple
 
 from ckptmgr.archive.limits import MAX_NESTING, check_limit, most_values
+
+CUT_SHORT = IndexError, ValueError, struct.error
+"""What a scan raises if the data ends too early. Some malformed pickles raise these too."""
 
 _LEAF, _PUT, _GET, _MARK, _MAKE, _FILL, _EMPTY, _DROP, _SKIP, _STOP = range(10)
 _TO_MARK = -1
@@ -44,13 +49,17 @@ _OPCODES = {
     for op in pickletools.opcodes
     if op.name in _ACTIONS
 }
-_FRAME, _GLOBAL = 0x95, ord("c")
-_ATOM = [0, 1, True]  # depth, size, and whether something holds it
+_FRAME, _GLOBAL, _OPENS = 0x95, ord("c"), ord("(")
+_UNSIGNED = {each.size: each.unpack_from for each in map(struct.Struct, ("<B", "<I", "<Q"))}
+
+Measures = list[int]
+"""A value's depth, its size, and whether something holds it."""
+
+_ATOM: Measures = [0, 1, True]
 
 # Nearly all of a large pickle is numbers or tensors, so each is taken in one step where it can be.
 _INT, _SAVED = rb"(?:K.|M..|J....)", rb"(h.|j....)"
 _NUMBERS = re.compile(rb"(?:K.)+|(?:M..)+|(?:J....)+|(?:G.{8})+", re.DOTALL)
-_NUMBER_BYTES = {ord("K"): 2, ord("M"): 3, ord("J"): 5, ord("G"): 9}
 _KEY = b"|".join(rb"X\x0%d\0\0\0\d{%d}" % (digits, digits) for digits in range(1, 8))
 _SIZES = rb"(?:\)|%s|(?:I\x85|II\x86|III\x87|\(I{4,8}t)r(....))".replace(b"I", _INT) % _SAVED
 _TENSOR = re.compile(
@@ -59,6 +68,7 @@ _TENSOR = re.compile(
     % {b"saved": _SAVED, b"key": _KEY, b"int": _INT, b"sizes": _SIZES},
     re.DOTALL,
 )
+_TENSOR_GETS, _TENSOR_PUTS = itemgetter(0, 1, 2, 4, 6, 8, 10), itemgetter(3, 5, 7, 9, 11, 12)
 _TENSOR_DEPTH, _TENSOR_VALUES = 4, 32
 
 
@@ -79,41 +89,49 @@ def check_measures(location: str, depth: int, size: int, most: int) -> None:
     check_limit(location, "its count of values, repeats included,", size, most)
 
 
-def _measure_tensor(
-    match: re.Match[bytes], memo: dict[int, list[int]], known: dict[object, list[int]]
-) -> list[int]:
-    """Return a bound on a tensor's measures, and let that stand for each of its parts too."""
-    gets, puts = match.group(1, 2, 3, 5, 7, 9, 11), match.group(4, 6, 8, 10, 12, 13)
-    if gets not in known:
-        known[gets] = value = [_TENSOR_DEPTH, _TENSOR_VALUES, True]
-        for held in (memo[int.from_bytes(get[1:], "little")] for get in gets if get):
-            value[0], value[1] = max(value[0], held[0] + _TENSOR_DEPTH), value[1] + held[1]
-            held[2] = True
-    indexes, count = array("I", b"".join(filter(None, puts))), len(memo)
-    memo.update(dict.fromkeys(indexes, known[gets]))
-    if max(indexes) > len(match.string) or len(memo) != count + len(indexes):
-        raise ValueError("a memo index is out of range, or is used twice")
-    return known[gets]
+class _Memo(dict[int, Measures]):
+    """The measures of what a pickle has memoized. Tensors' parts are entered late, and in bulk."""
+
+    def __init__(self, most_index: int) -> None:
+        self._most_index = most_index
+        self._tensors: dict[object, tuple[Measures, list[bytes]]] = {}
+
+    def measure_tensor(self, match: re.Match[bytes]) -> Measures:
+        """Return a bound on a tensor's measures, and let that stand for each of its parts too."""
+        parts = match.groups(b"")
+        if (known := self._tensors.get(gets := _TENSOR_GETS(parts))) is None:
+            value = [_TENSOR_DEPTH, _TENSOR_VALUES, True]
+            for held in (self[int.from_bytes(get[1:], "little")] for get in gets if get):
+                value[0], value[1] = max(value[0], held[0] + _TENSOR_DEPTH), value[1] + held[1]
+                held[2] = True
+            known = self._tensors[gets] = value, []
+        known[1].extend(_TENSOR_PUTS(parts))
+        return known[0]
+
+    def enter_tensors(self) -> None:
+        """Enter the parts of the tensors that were measured since the last call."""
+        while self._tensors:
+            value, puts = self._tensors.popitem()[1]
+            indexes, count = array("I", b"".join(puts)), len(self)
+            self.update(dict.fromkeys(indexes, value))
+            if max(indexes) > self._most_index or len(self) != count + len(indexes):
+                raise ValueError("a memo index is out of range, or is used twice")
+
+    def __missing__(self, index: int) -> Measures:
+        if not self._tensors:
+            raise KeyError(index)
+        self.enter_tensors()
+        return self[index]
 
 
 def scan_pickle(data: bytes, location: str) -> Scan:
-    """Raise `CheckpointError` past a limit, and `LookupError` or `ValueError` if malformed."""
-    stack: list[list[int]] = []
+    """Raise `CheckpointError` past a limit, one of `CUT_SHORT` at an early end, or `KeyError`."""
+    stack: list[Measures] = []
     marks: list[int] = []
-    memo: dict[int, list[int]] = {}
-    tensors: dict[object, list[int]] = {}  # by the memo entries that they refer to
+    memo = _Memo(len(data))
     position, most, tangled = 0, most_values(len(data)), False
     while True:
-        code = data[position]
-        if code in _NUMBER_BYTES and (match := _NUMBERS.match(data, position)):
-            stack += [_ATOM] * ((match.end() - position) // _NUMBER_BYTES[code])
-            position = match.end()
-            continue
-        if code in b"hj" and (match := _TENSOR.match(data, position)):
-            stack.append(_measure_tensor(match, memo, tensors))
-            position = match.end()
-            continue
-        action, count, length = _OPCODES[code]
+        action, count, length = _OPCODES[code := data[position]]
         start = position + 1
         if length >= 0:
             position = start + length
@@ -122,21 +140,28 @@ def scan_pickle(data: bytes, location: str) -> Scan:
             if code == _GLOBAL:
                 position = data.index(b"\n", position) + 1
         else:
-            position = start + _PREFIX_BYTES[length]
-            position += int.from_bytes(data[start:position], "little")
+            position = start + (prefix := _PREFIX_BYTES[length])
+            position += _UNSIGNED[prefix](data, start)[0]
 
-        if action == _LEAF:
-            stack.append(_ATOM)
+        if action == _GET:
+            if data[position] == _OPENS and (match := _TENSOR.match(data, start - 1)):
+                stack.append(memo.measure_tensor(match))
+                position = match.end()
+            else:
+                stack.append(value := memo[_UNSIGNED[length](data, start)[0]])
+                value[2] = True
         elif action == _PUT:
-            index = int.from_bytes(data[start:position], "little") if length else len(memo)
+            if not length or (index := _UNSIGNED[length](data, start)[0]) in memo:
+                memo.enter_tensors()
+                index = index if length else len(memo)
             if index > len(data):
                 raise ValueError("a memo index is out of range")
-            if index in memo:
-                tensors.clear()
             memo[index] = stack[-1]
-        elif action == _GET:
-            stack.append(value := memo[int.from_bytes(data[start:position], "little")])
-            value[2] = True
+        elif action == _LEAF:
+            stack.append(_ATOM)
+            if data[position] == code and (match := _NUMBERS.match(data, position)):
+                stack += [_ATOM] * ((match.end() - position) // (1 + length))
+                position = match.end()
         elif action == _MARK:
             marks.append(len(stack))
         elif action in (_MAKE, _FILL):
@@ -146,7 +171,7 @@ def scan_pickle(data: bytes, location: str) -> Scan:
             if items.count(_ATOM) == len(items):
                 size, items = len(items), []
             for item in items:
-                depth = max(depth, item[0])
+                depth = item[0] if item[0] > depth else depth
                 size += item[1]
                 item[2] = True
             if action == _MAKE:
@@ -163,6 +188,7 @@ def scan_pickle(data: bytes, location: str) -> Scan:
                 raise ValueError("a mark is popped as a value")
             del stack[marks.pop() if count == _TO_MARK else -1 :]
         elif action == _STOP:
+            memo.enter_tensors()
             return Scan(position, tangled)
         elif code == _FRAME and int.from_bytes(data[start:position], "little") > len(data):
             raise ValueError("a frame is longer than the pickle")

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import TypeVar
 
 from isal.isal_zlib import crc32, decompressobj
 
@@ -13,6 +14,7 @@ from ckptmgr.archive import limits, sniffing, zipformat
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.metadata import RECORD, Metadata, parse_metadata
 from ckptmgr.archive.writer import ROOT
+from ckptmgr.archive.zipformat import Entry
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, Reader
@@ -30,18 +32,10 @@ _EXTENT_BYTES = 32 << 20
 _INFLATE_BYTES = 64 << 10
 
 
-class _Region(NamedTuple):
-    """A record and where its bytes stop: at the next header, or at the directory."""
-
-    name: str
-    entry: zipformat.Entry
-    end: int
-
-
 @dataclass
 class _Extent:
     start: int
-    regions: list[_Region] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
     unread_chunks: int = 0
 
 
@@ -112,18 +106,19 @@ class ArchiveReader:
         name, end = (ROOT + RECORD).encode(), self._start + self._length
         last = self._bytes(max(end - zipformat.central_size(name), self._start), end)
         if last.startswith(b"PK\1\2") and name in last:
-            region = _Region(RECORD, zipformat.parse_directory(last, 1)[0], self._start)
-        elif RECORD in self._regions:
-            region = self._regions[RECORD]
+            (entry,) = zipformat.parse_directory(last, 1)
+            entry.end, entry.record = self._start, RECORD
+        elif RECORD in self._entries:
+            entry = self._entries[RECORD]
         else:
             return None
-        if not 0 <= region.end - region.entry.offset - region.entry.size <= _PAGE:
+        if not 0 <= entry.end - entry.offset - entry.size <= _PAGE:
             raise DamagedError(f"its record {RECORD} is out of place")
-        largest = max(region.entry.size, region.entry.full_size)
+        largest = max(entry.size, entry.full_size)
         self._limit("its metadata's size", largest, limits.MAX_METADATA_BYTES)
-        data = memoryview(self._bytes(region.entry.offset, region.end))
-        (data,) = self._unpack(_Extent(region.entry.offset, [region]), data, has_crc=True)
-        return parse_metadata(data, self.location)
+        data = memoryview(self._bytes(entry.offset, entry.end))
+        records = self._unpack(_Extent(entry.offset, [entry]), data, has_crc=True)
+        return parse_metadata(records[RECORD], self.location)
 
     @property
     def write_id(self) -> str:
@@ -137,21 +132,21 @@ class ArchiveReader:
     @property
     def names(self) -> Collection[str]:
         """The records' names."""
-        return self._regions.keys()
+        return self._entries.keys()
 
     @property
-    def entries(self) -> list[zipformat.Entry]:
+    def entries(self) -> list[Entry]:
         """The records, in the order in which they lie."""
-        return [region.entry for region in self._regions.values()]
+        return [*self._entries.values()]
 
     @cached_property
     def has_crcs(self) -> bool:
         """Whether its records can be checked. torch.save can be told to leave every CRC at zero."""
-        return self.metadata is not None or any(r.entry.crc for r in self._regions.values())
+        return self.metadata is not None or any(entry.crc for entry in self.entries)
 
-    def entry(self, name: str) -> zipformat.Entry | None:
+    def entry(self, name: str) -> Entry | None:
         """Return a record as the directory lists it."""
-        return region.entry if (region := self._regions.get(name)) else None
+        return self._entries.get(name)
 
     def read_slices(self, slices: Sequence[tuple[str, int, int]]) -> list[tuple[memoryview, int]]:
         """Read stored records from a start, for a length. Return each, unchecked, with its CRC."""
@@ -159,10 +154,9 @@ class ArchiveReader:
 
         def read(index: int, name: str, start: int, length: int) -> None:
             if name not in self._data_offsets:
-                _, entry, end = self._regions[name]
-                header = self._bytes(entry.offset, entry.offset + _PAGE)
-                offset = zipformat.find_data(entry, memoryview(header), end - entry.offset)
-                self._data_offsets[name] = entry.offset + offset
+                entry = self._entries[name]
+                header = memoryview(self._bytes(entry.offset, entry.offset + _PAGE))
+                self._data_offsets[name] = entry.offset + zipformat.find_data(entry, header)
             first, skipped = divmod(self._data_offsets[name] + start, _PAGE)
             buffer = allocate(
                 min(-(-(skipped + length) // _PAGE) * _PAGE, self.size - first * _PAGE)
@@ -177,12 +171,8 @@ class ArchiveReader:
     def read(self, names: Collection[str] | None = None) -> dict[str, memoryview]:
         """Read and verify the named records, or all of them."""
         has_crc = self.has_crcs
-        regions = (
-            [self._regions[n] for n in names if n in self._regions]
-            if names is not None
-            else self._regions.values()
-        )
-        extents = _group(sorted(regions, key=lambda region: region.end))
+        entries = self.entries if names is None else filter(None, map(self._entries.get, names))
+        extents = _group(sorted(entries, key=attrgetter("end")))
         records: dict[str, memoryview] = {}
         chunk_size, lock = self._folder.chunk_size(0), threading.Lock()
 
@@ -193,17 +183,16 @@ class ArchiveReader:
                 extent.unread_chunks -= 1
                 if extent.unread_chunks:
                     return
-            names = [region.name for region in extent.regions]
-            records.update(zip(names, self._unpack(extent, buffer, has_crc), strict=True))
+            records.update(self._unpack(extent, buffer, has_crc))
 
         def reads() -> Iterator[Task]:
             for extent in extents:
-                size = min(-(-extent.regions[-1].end // _PAGE) * _PAGE, self.size) - extent.start
+                size = min(-(-extent.entries[-1].end // _PAGE) * _PAGE, self.size) - extent.start
                 buffer, offsets = allocate(size), range(0, size, chunk_size)
                 extent.unread_chunks = len(offsets)
                 yield from (partial(read_chunk, extent, buffer, offset) for offset in offsets)
 
-        total = sum(extent.regions[-1].end - extent.start for extent in extents)
+        total = sum(extent.entries[-1].end - extent.start for extent in extents)
         with progress("Loading", total) as advance:
             run_parallel(reads(), self._folder.workers)
         if bytes(records.get("byteorder", b"")) == b"big":
@@ -211,47 +200,46 @@ class ArchiveReader:
         return records
 
     @cached_property
-    def _regions(self) -> dict[str, _Region]:
+    def _entries(self) -> dict[str, Entry]:
         if self._is_legacy:
             raise self._unsupported("is in the format that torch used before 1.6")
         self._limit("its count of records", self._count, limits.MAX_RECORDS)
         self._limit("its directory's size", self._length, limits.MAX_DIRECTORY_BYTES)
         listing = self._bytes(self._start, self._start + self._length)
-        entries = sorted(zipformat.parse_directory(listing, self._count), key=lambda e: e.offset)
-        if kind := sniffing.other_zip([entry.name for entry in entries]):
+        entries = sorted(zipformat.parse_directory(listing, self._count), key=attrgetter("offset"))
+        paths = [entry.name for entry in entries]
+        if kind := sniffing.other_zip(paths):
             raise self._unsupported(f"is {kind}")
-        ends = [*(entry.offset for entry in entries[1:]), self._start]
-        regions = {}
-        has_root = all(entry.name != PICKLE.encode() for entry in entries)
+        ends = [entry.offset for entry in entries[1:]] + [self._start]
+        found, has_root = {}, PICKLE.encode() not in paths
         for entry, end in zip(entries, ends, strict=False):
-            name = entry.name.decode(errors="replace")
-            name = name.partition("/")[2] if has_root else name
-            if name in regions or not entry.offset + entry.size < end <= self._start:
+            name = entry.name.decode("utf-8", "replace")
+            entry.end, entry.record = end, (name := name.partition("/")[2] if has_root else name)
+            if name in found or not entry.offset + entry.size < end <= self._start:
                 raise DamagedError(f"record {name!r} is listed twice or overlaps another")
-            regions[name] = _Region(name, entry, end)
-        if PICKLE not in regions:
+            found[name] = entry
+        if PICKLE not in found:
             raise DamagedError(
                 f"it has no {PICKLE}: its save never finished, or it is another kind of zip"
             )
-        self._limit("its pickle's size", regions[PICKLE].entry.full_size, limits.MAX_PICKLE_BYTES)
+        self._limit("its pickle's size", found[PICKLE].full_size, limits.MAX_PICKLE_BYTES)
         inflated = sum(entry.full_size for entry in entries if entry.method == zipformat.DEFLATED)
         self._limit("its decompressed size", inflated, limits.most_inflated_bytes(self.size))
-        return regions
+        return found
 
-    def _unpack(self, extent: _Extent, buffer: memoryview, has_crc: bool) -> list[memoryview]:
+    def _unpack(self, extent: _Extent, buffer: memoryview, has_crc: bool) -> dict[str, memoryview]:
         """Return an extent's records, verified."""
-        records = []
-        for _, entry, end in extent.regions:
-            region = buffer[entry.offset - extent.start : end - extent.start]
-            start = zipformat.find_data(entry, region, len(region))
-            records.append(region[start : start + entry.size])
-        if methods := {region.entry.method for region in extent.regions} - {zipformat.STORED}:
+        records, entries = {}, extent.entries
+        for entry in entries:
+            start = zipformat.find_data(entry, buffer, entry.offset - extent.start)
+            records[entry.record] = buffer[start : start + entry.size]
+        if methods := {entry.method for entry in entries} - {zipformat.STORED}:
             if methods != {zipformat.DEFLATED}:
                 raise self._unsupported("has been zipped again with another method than deflate")
-            records = _inflate_all(extent.regions, records)
-        for (name, entry, _), data in zip(extent.regions, records, strict=True):
-            if has_crc and (found := crc32(data)) != entry.crc:
-                raise DamagedError(wrong_crc(name, found, entry.crc))
+            records = _inflate_all(entries, records)
+        for entry in entries if has_crc else ():
+            if (found := crc32(records[entry.record])) != entry.crc:
+                raise DamagedError(wrong_crc(entry.record, found, entry.crc))
         return records
 
     def _bytes(self, start: int, end: int) -> bytes:
@@ -269,27 +257,27 @@ class ArchiveReader:
         )
 
 
-def _group(regions: list[_Region]) -> list[_Extent]:
+def _group(entries: list[Entry]) -> list[_Extent]:
     extents: list[_Extent] = []
     end = None
-    for region in regions:
-        if region.entry.offset != end or region.end - extents[-1].start > _EXTENT_BYTES:
-            extents.append(_Extent(region.entry.offset // _PAGE * _PAGE))
-        extents[-1].regions.append(region)
-        end = region.end
+    for entry in entries:
+        if entry.offset != end or entry.end - extents[-1].start > _EXTENT_BYTES:
+            extents.append(_Extent(entry.offset // _PAGE * _PAGE))
+        extents[-1].entries.append(entry)
+        end = entry.end
     return extents
 
 
-def _inflate_all(regions: list[_Region], packed: list[memoryview]) -> list[memoryview]:
-    rooms = ((r.entry.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for r in regions)
+def _inflate_all(entries: list[Entry], packed: dict[str, memoryview]) -> dict[str, memoryview]:
+    rooms = ((e.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for e in entries)
     *places, total = accumulate(rooms, initial=0)
-    buffer, records = allocate(total), []
-    for (name, entry, _), source, place in zip(regions, packed, places, strict=True):
-        records.append(target := buffer[place : place + entry.full_size])
+    buffer, records = allocate(total), {}
+    for entry, place in zip(entries, places, strict=True):
+        records[entry.record] = target = buffer[place : place + entry.full_size]
         if entry.method == zipformat.STORED:
-            target[:] = source
-        elif not _inflate(source, target):
-            raise DamagedError(f"record {name!r} does not decompress to its stated size")
+            target[:] = packed[entry.record]
+        elif not _inflate(packed[entry.record], target):
+            raise DamagedError(f"record {entry.record!r} does not decompress to its stated size")
     return records
 
 

@@ -73,7 +73,10 @@ def pieces(
     """Yield each record in a chunk, its slice of `buffer`, and how far into the record that is."""
     for index in records_in(places, offset, offset + len(buffer)):
         _, _, start, end = places[index]
-        yield index, buffer[max(start - offset, 0) : max(end - offset, 0)], max(offset - start, 0)
+        if start >= offset:
+            yield index, buffer[start - offset : end - offset], 0
+        else:
+            yield index, buffer[: max(end - offset, 0)], offset - start
 
 
 def join_crcs(shares: Iterable[PartialCrcs]) -> dict[int, int]:
@@ -202,23 +205,22 @@ class ArchiveWriter:
         return ends_anothers or is_last or not chunk.offset
 
     def _stamp(self, chunk: Chunk) -> None:
-        offset, buffer = chunk.offset, chunk.buffer
+        offset, buffer, length = chunk.offset, chunk.buffer, len(chunk.buffer)
 
         def put(data: bytes, position: int) -> None:
-            start, end = position - offset, position - offset + len(data)
-            if start >= 0 and end <= len(buffer):
+            if (start := position - offset) >= 0 and (end := start + len(data)) <= length:
                 buffer[start:end] = data
-            elif piece := buffer[max(start, 0) : max(end, 0)]:
+            elif piece := buffer[max(start, 0) : max(start + len(data), 0)]:
                 piece[:] = data[max(-start, 0) : max(-start, 0) + len(piece)]
 
-        for index in records_in(self._places, offset, offset + len(buffer)):
+        for index in records_in(self._places, offset, offset + length):
             name, header, start, end = self._places[index]
             put(zipformat.local_header(name, header), header)
             put(zipformat.descriptor(end - start, self.crcs[index][0]), end)
-        if self._tail and offset + len(buffer) > (position := end_of(self._places)):
+        if self._tail and offset + length > (position := end_of(self._places)):
             entries = (
                 zipformat.Entry(name, header, end - start, self.crcs[index][0])
                 for index, (name, header, start, end) in enumerate(self._places)
             )
-            self._directory = self._directory or zipformat.directory([*entries], position)
+            self._directory = self._directory or zipformat.directory(entries, position)
             put(self._directory, position)

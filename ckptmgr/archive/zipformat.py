@@ -5,7 +5,9 @@ we put each CRC-32 after its data, so that a file can be streamed.
 """
 
 import struct
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 
 from ckptmgr.errors import DamagedError
 
@@ -17,11 +19,13 @@ _LOCAL_CHECKED = struct.Struct("<4s4xH16x2H")  # only the fields of _LOCAL that 
 _LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
 _DESCRIPTOR = struct.Struct("<4sI2Q")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
+_CENTRAL_CHECKED = struct.Struct("<4s6xH4x3I3H8xI")
 _CENTRAL_EXTRA = struct.Struct("<2H3Q")
 _END64 = struct.Struct("<4sQ2H2I4Q")
 _LOCATOR = struct.Struct("<4sIQI")
 _END = struct.Struct("<4s4H2IH")
 
+_LEAST_HEADER = _LOCAL.size + _LOCAL_EXTRA.size
 DESCRIPTOR_SIZE = _DESCRIPTOR.size
 END_SIZE = _END64.size + _LOCATOR.size + _END.size
 
@@ -32,7 +36,8 @@ _SEE_ZIP64 = 0xFFFFFFFF
 _BEST_DEFLATION = 1032
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Entry:
     """One record as the central directory lists it. `offset` is that of its local header."""
 
     name: bytes
@@ -40,26 +45,30 @@ class Entry(NamedTuple):
     size: int
     crc: int
     method: int = STORED
-    inflated_size: int = 0
-
-    @property
-    def full_size(self) -> int:
-        """The size of its contents, where `size` is what it takes in the file."""
-        return self.size if self.method == STORED else self.inflated_size
+    full_size: int = 0
+    """The size of its contents, where `size` is what it takes in the file."""
+    end: int = 0
+    """Where the next header, or the directory, begins. The reader works this out."""
+    record: str = ""
+    """Its name as text, without the archive's root folder. The reader works this out too."""
 
 
 def data_offset(name: bytes, offset: int) -> int:
     """Return where the data begins for a record that we write at `offset`."""
-    return -(-(offset + _LOCAL.size + len(name) + _LOCAL_EXTRA.size) // ALIGNMENT) * ALIGNMENT
+    return -(-(offset + _LEAST_HEADER + len(name)) // ALIGNMENT) * ALIGNMENT
 
 
 def local_header(name: bytes, offset: int) -> bytes:
     """Return the bytes from `offset` up to the record's aligned data."""
-    extra = data_offset(name, offset) - offset - _LOCAL.size - len(name)
-    padding = extra - _LOCAL_EXTRA.size
-    fields = (_VERSION, _FLAGS, STORED, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64, len(name), extra)
-    header = _LOCAL.pack(b"PK\3\4", *fields)
-    return header + name + _LOCAL_EXTRA.pack(1, 16, 0, 0, b"FB", padding) + bytes(padding)
+    return name.join(_around_name(len(name), offset % ALIGNMENT))
+
+
+@cache
+def _around_name(length: int, offset: int) -> tuple[bytes, bytes]:
+    padding = -(offset + _LEAST_HEADER + length) % ALIGNMENT
+    extra = _LOCAL_EXTRA.pack(1, 16, 0, 0, b"FB", padding) + bytes(padding)
+    fields = (_VERSION, _FLAGS, STORED, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64, length, len(extra))
+    return _LOCAL.pack(b"PK\3\4", *fields), extra
 
 
 def descriptor(size: int, crc: int) -> bytes:
@@ -72,15 +81,17 @@ def central_size(name: bytes) -> int:
     return _CENTRAL.size + len(name) + _CENTRAL_EXTRA.size
 
 
-def directory(entries: list[Entry], offset: int) -> bytes:
+def directory(entries: Iterable[Entry], offset: int) -> bytes:
     """Return the central directory that starts at `offset`, and the end records."""
     parts = []
-    for name, start, size, crc, method, _ in entries:
-        fields = (_VERSION, _VERSION, _FLAGS, method, 0, _DATE, crc, _SEE_ZIP64, _SEE_ZIP64)
-        lengths = (len(name), _CENTRAL_EXTRA.size, 0)
-        header = _CENTRAL.pack(b"PK\1\2", *fields, *lengths, 0, 0, 0, _SEE_ZIP64)
-        parts += [header, name, _CENTRAL_EXTRA.pack(1, 24, size, size, start)]
-    length, count = sum(map(len, parts)), len(entries)
+    for entry in entries:
+        header = _CENTRAL.pack(
+            b"PK\1\2", _VERSION, _VERSION, _FLAGS, entry.method, 0, _DATE, entry.crc, _SEE_ZIP64,
+            _SEE_ZIP64, len(entry.name), _CENTRAL_EXTRA.size, 0, 0, 0, 0, _SEE_ZIP64,
+        )  # fmt: skip
+        extra = _CENTRAL_EXTRA.pack(1, 24, entry.size, entry.size, entry.offset)
+        parts.append(header + entry.name + extra)
+    length, count = sum(map(len, parts)), len(parts)
     parts += [
         _END64.pack(
             b"PK\6\6", _END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, length, offset
@@ -115,22 +126,20 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
     entries, position = [], 0
     try:
         for _ in range(count):
-            fields = _CENTRAL.unpack_from(data, position)
-            if fields[0] != b"PK\1\2":
+            fields = _CENTRAL_CHECKED.unpack_from(data, position)
+            signature, method, crc, size, full_size, name_length, extra, comment, offset = fields
+            if signature != b"PK\1\2":
                 raise DamagedError("its zip directory is broken")
-            name_length, extra_length, comment_length = fields[10:13]
-            name_end = position + _CENTRAL.size + name_length
-            numbers = [fields[9], fields[8], fields[16]]
-            if _SEE_ZIP64 in numbers:
-                numbers = _widen(numbers, data[name_end : name_end + extra_length])
-            size, stored_size, offset = numbers
-            if fields[4] == STORED and size != stored_size:
+            position += _CENTRAL.size + name_length
+            name = data[position - name_length : position]
+            if _SEE_ZIP64 in (numbers := (full_size, size, offset)):
+                full_size, size, offset = _widen(numbers, data[position : position + extra])
+            if method == STORED and full_size != size:
                 raise DamagedError("its zip directory gives one record two sizes")
-            if fields[4] == DEFLATED and size > _BEST_DEFLATION * stored_size:
+            if method == DEFLATED and full_size > _BEST_DEFLATION * size:
                 raise DamagedError("its zip directory gives one record an impossible size")
-            name = data[position + _CENTRAL.size : name_end]
-            entries.append(Entry(name, offset, stored_size, fields[7], fields[4], size))
-            position = name_end + extra_length + comment_length
+            entries.append(Entry(name, offset, size, crc, method, full_size))
+            position += extra + comment
     except struct.error:
         raise DamagedError("its zip directory is cut short") from None
     if position != len(data):
@@ -138,24 +147,23 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
     return entries
 
 
-def _widen(numbers: list[int], extra: bytes) -> list[int]:
+def _widen(numbers: tuple[int, ...], extra: bytes) -> Iterable[int]:
+    if numbers.count(_SEE_ZIP64) == len(numbers) and extra[:2] == b"\1\0":  # as we write them
+        return _CENTRAL_EXTRA.unpack_from(extra)[2:]
     while True:
         tag, length = struct.unpack_from("<2H", extra)
-        if tag == 1 and numbers.count(_SEE_ZIP64) == len(numbers):  # as we write them
-            return [*_CENTRAL_EXTRA.unpack_from(extra)[2:]]
         if tag == 1:
             wide = iter(struct.unpack_from(f"<{numbers.count(_SEE_ZIP64)}Q", extra, 4))
             return [next(wide) if number == _SEE_ZIP64 else number for number in numbers]
         extra = extra[4 + length :]
 
 
-def find_data(entry: Entry, region: memoryview, room: int) -> int:
-    """Return where the data starts in `region`, which has `room` bytes until the next header."""
-    if len(region) >= _LOCAL.size:
-        signature, method, name_length, extra_length = _LOCAL_CHECKED.unpack_from(region)
-        name = region[_LOCAL.size : _LOCAL.size + name_length]
-        start = _LOCAL.size + name_length + extra_length
+def find_data(entry: Entry, data: memoryview, header: int = 0) -> int:
+    """Return where a record's contents begin in `data`, given where its header does."""
+    if (name_start := header + _LOCAL.size) <= len(data):
+        signature, method, name_length, extra = _LOCAL_CHECKED.unpack_from(data, header)
+        name, start = data[name_start : name_start + name_length], name_start + name_length + extra
         agrees = signature == b"PK\3\4" and method == entry.method and name == entry.name
-        if agrees and start + entry.size <= room:
+        if agrees and start - header + entry.size <= entry.end - entry.offset:
             return int(start)
     raise DamagedError(f"the header of record {entry.name.decode(errors='replace')!r} is broken")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.archive.limits import MAX_PICKLE_BYTES
-from ckptmgr.archive.pickle_scan import scan_pickle
+from ckptmgr.archive.pickle_scan import CUT_SHORT, scan_pickle
 from ckptmgr.archive.reader import PICKLE, ArchiveReader, damaged, twice
 from ckptmgr.archive.slices import Evidence
 from ckptmgr.archive.sniffing import fingerprint, read_bytes
@@ -72,10 +72,12 @@ class _Zip(Store):
         location, found = self._location, dict[LazyTensor, torch.Tensor]()
         if slices := [tensor for tensor in tensors if type(tensor.address) is _Slice]:
             found.update(zip(slices, twice(location, partial(self._slices, slices)), strict=True))
-        if whole := [tensor for tensor in tensors if tensor not in found]:
+        values = []
+        if whole := [tensor for tensor in tensors if tensor not in found] if found else tensors:
             _, records = twice(location, partial(self._read, records_for(whole)))
-            found.update(zip(whole, assemble(whole, records, location), strict=True))
-        return [found[tensor] for tensor in tensors]
+            values = assemble(whole, records, location)
+        rest = iter(values)
+        return [found[t] if t in found else next(rest) for t in tensors] if found else values
 
     def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
         window: Window = tensor.address
@@ -187,7 +189,7 @@ def _leading_pickles(file: OpenFile) -> list[bytes]:
             end = scan_pickle(data, file.location).end
             pickles.append(data[:end])
             data = data[end:]
-        except (LookupError, ValueError) as error:
+        except (KeyError, *CUT_SHORT) as error:
             if isinstance(error, KeyError) or position >= min(file.reader.size, MAX_PICKLE_BYTES):
                 raise DamagedError("its pickle is cut short or broken") from None
             more = read_bytes(file.reader, position, 2 * position + (16 << 10))

@@ -1,12 +1,11 @@
 """Finds NaN and infinity in a tensor's bytes, so that a diverged run is not saved."""
 
-from functools import cache
-
 import numpy as np
 import torch
 
 from ckptmgr.errors import DivergedError
-from ckptmgr.tree.walk import KeyPath, show_path
+from ckptmgr.tree.index import Role, TensorEntry
+from ckptmgr.tree.walk import show_path
 
 # Bit patterns of infinity. With the sign bit off, NaN is anything above.
 _INFINITY = {
@@ -15,27 +14,27 @@ _INFINITY = {
     torch.float32: 0x7F80_0000,
     torch.float64: 0x7FF0_0000_0000_0000,
 }
+# The top bytes that infinity and NaN can have.
+_SUSPECT_BYTES = {
+    dtype: [byte for byte in range(256) if byte & 0x7F >= bits >> 8 * dtype.itemsize - 8]
+    for dtype, bits in _INFINITY.items()
+}
 _SMALL_BYTES = 8192
 _BYTE_FLOATS = {v for k, v in vars(torch).items() if k.startswith("float8_")}
 
 
-def check_finite(
-    name: str, path: KeyPath, dtype: torch.dtype, allow_inf: bool, piece: memoryview
-) -> None:
-    """Raise `DivergedError` if these bytes of a tensor hold NaN, or infinity unless allowed."""
-    real = dtype.to_real() if dtype.is_complex else dtype
+def check_finite(entry: TensorEntry, piece: memoryview) -> None:
+    """Raise `DivergedError` if these bytes of a tensor hold a value that its role rules out."""
+    if entry.role <= Role.BUFFER:  # a buffer may hold infinity, as masks do
+        return
+    real, allow_inf = entry.dtype.to_real(), entry.role == Role.OPTIMIZER_STATE
     if _diverged(piece, real, allow_inf):
         found = "NaN" if _diverged(piece, real, allow_inf=True) else "infinity"
         raise DivergedError(
-            f"{show_path(name, path)} holds {found}, so training has diverged and this save was "
-            "refused. Earlier checkpoints are untouched: fix the cause, then resume. If the value "
-            "is meant to be there, pass check_finite=False."
+            f"{show_path(entry.path[0], entry.path[1:])} holds {found}, so training has diverged "
+            "and this save was refused. Earlier checkpoints are untouched: fix the cause, then "
+            "resume. If the value is meant to be there, pass check_finite=False."
         )
-
-
-@cache
-def _harmless_bytes(top: int) -> bytes:
-    return bytes(byte for byte in range(256) if byte & 0x7F < top)
 
 
 def _diverged(piece: memoryview, dtype: torch.dtype, allow_inf: bool) -> bool:
@@ -48,8 +47,8 @@ def _diverged(piece: memoryview, dtype: torch.dtype, allow_inf: bool) -> bool:
         return False
     size = dtype.itemsize
     if len(piece) <= _SMALL_BYTES:  # numpy's overhead would dominate; look at the top bytes first
-        top = _INFINITY[dtype] >> 8 * size - 8
-        if not bytes(piece)[size - 1 :: size].translate(None, _harmless_bytes(top)):
+        tops = piece.tobytes()[size - 1 :: size]
+        if not any(map(tops.__contains__, _SUSPECT_BYTES[dtype])):
             return False
     if allow_inf and size >= 4:  # max() passes a NaN on, in one sweep
         return bool(np.isnan(np.frombuffer(piece, f"f{size}").max()))

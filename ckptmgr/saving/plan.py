@@ -1,5 +1,6 @@
 """Decides which rank writes which bytes of which file, without any process or tensor."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
@@ -79,7 +80,7 @@ def plan_write(
     """
     world_size = len(indexes)
     is_alone = world_size == 1 and layout.mode != "sharded"  # then only shards need a look
-    held = [e for e in entries if indexes[0].get(e) is not None] if is_alone else entries
+    held = [e for e, boxes in indexes[0].items() if boxes is not None] if is_alone else entries
     holders = _holders(held, indexes if held else (), agreed)
     in_file = _in_order([entry for entry in entries if not entry.in_shards], layout)
     all_of = cache(Box.whole)
@@ -157,8 +158,10 @@ def _in_order(entries: list[TensorEntry], layout: Layout) -> list[TensorEntry]:
 
 
 def _file_plan(records: list[tuple[TensorEntry, Box]], layout: Layout) -> FilePlan:
-    sizes = (box.numel * entry.dtype.itemsize for entry, box in records)
-    places = lay_out((f"data/{key}", size) for key, size in enumerate(sizes))
+    places = lay_out(
+        (f"data/{key}", math.prod(box.sizes) * entry.dtype.itemsize)
+        for key, (entry, box) in enumerate(records)
+    )
     chunk_size = layout.chunk_size(end_of(places) + MAX_PICKLE_BYTES + MAX_DIRECTORY_BYTES)
     return FilePlan(records, places, range(0, end_of(places) + 1, chunk_size))
 

@@ -10,12 +10,13 @@ import torch
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, copy
 from ckptmgr.archive.writer import ArchiveWriter, Chunk, Sink, pieces
+from ckptmgr.devices import is_host
 from ckptmgr.distributed.transfers import Lookup, Transfer
 from ckptmgr.saving.finite import check_finite
 from ckptmgr.saving.plan import FilePlan
 from ckptmgr.storage import Folder
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.index import Role, TensorEntry
+from ckptmgr.tree.index import TensorEntry
 from ckptmgr.tree.sharded import Box, Shard, ShardedTensor, held_by, overlaps, shards_of
 from ckptmgr.tree.tensors import flat_view, host_bytes
 
@@ -76,8 +77,8 @@ class Share:
 
     def writer(self) -> ArchiveWriter:
         """Return a writer for one attempt."""
-        check = partial(_check, self._plan.records) if self._guarded else None
-        pool = self._pool
+        records, pool = self._plan.records, self._pool
+        check = (lambda at, piece: check_finite(records[at][0], piece)) if self._guarded else None
         if self._snapshot is not None:  # pinning on its thread would break a CUDA graph's capture
             pool = BufferPool()
             pool.resize(self._plan.span.step)
@@ -118,17 +119,17 @@ class Share:
                         continue
                     if index in plan.remote:
                         targets[entry] += _shards_over(piece, at, box, entry.dtype)
-                    elif (values := self._row_major(entry, box)) is None:
-                        wanted = _shards_over(piece, at, box, entry.dtype)
-                        for target, source in overlaps(wanted, sources(entry)):
-                            copies.add(target, source)
-                    elif devices.is_host(values):
+                    elif (values := self._row_major(entry, box)) is not None and is_host(values):
                         later.append((piece, values, at))
-                    else:
+                    elif values is not None and devices.has_bytes(values):
                         flat = flat_view(values, values.numel()).view(torch.uint8)
                         copies.add(
                             torch.frombuffer(piece, dtype=torch.uint8), flat[at : at + len(piece)]
                         )
+                    else:
+                        wanted = _shards_over(piece, at, box, entry.dtype)
+                        for target, source in overlaps(wanted, sources(entry)):
+                            copies.add(target, source)
                 filled.append((offset, buffer, later))
             if transfer:
                 transfer.step(sources, targets.__getitem__)
@@ -146,9 +147,7 @@ class Share:
             shards = shards_of(self._tensors[entry])
             values = next((s.cut(box) for s in shards if s.box.overlap(box) == box), None)
             is_unresolved = values is not None and (values.is_conj() or values.is_neg())
-        if values is None or is_unresolved or not values.is_contiguous():
-            return None
-        return values if devices.has_bytes(values) else None
+        return None if values is None or is_unresolved or not values.is_contiguous() else values
 
 
 def _shards_over(piece: memoryview, at: int, box: Box, dtype: torch.dtype) -> list[Shard]:
@@ -163,13 +162,6 @@ def _shards_over(piece: memoryview, at: int, box: Box, dtype: torch.dtype) -> li
 def _complete(later: list[tuple[memoryview, torch.Tensor, int]], wait: devices.Wait) -> None:
     """Finish a chunk's copies on a worker thread, so that the calling thread need not wait."""
     for piece, values, at in later:
-        copy(piece, host_bytes(values, at + len(piece))[at:])
+        copy(piece, host_bytes(values, len(piece), at))
     later.clear()
     wait()
-
-
-def _check(records: list[tuple[TensorEntry, Box]], index: int, piece: memoryview) -> None:
-    entry = records[index][0]
-    if entry.role > Role.BUFFER:  # a buffer may hold infinity, as masks do
-        allow_inf = entry.role == Role.OPTIMIZER_STATE
-        check_finite(entry.path[0], entry.path[1:], entry.dtype, allow_inf, piece)

@@ -50,6 +50,9 @@ class TensorEntry(NamedTuple):
 TensorIndex = dict[TensorEntry, tuple[Box, ...] | None]
 """A rank's entries, each with the boxes that it holds, or None for all. It has no live tensor."""
 
+Tensors = dict[TensorEntry, torch.Tensor]
+"""Each entry's live values."""
+
 
 @dataclass(slots=True, eq=False)
 class TensorRef:
@@ -78,7 +81,7 @@ class Indexed(NamedTuple):
 
     tree: Any
     entries: TensorIndex
-    tensors: dict[TensorEntry, torch.Tensor]
+    tensors: Tensors
 
 
 @dataclass(slots=True)
@@ -101,14 +104,16 @@ def build_index(
     large tensor gets an entry of its own that shard files can hold.
     """
     finder = _Finder(role_of, may_shard)
-    indexed = Indexed(walk(data, (torch.Tensor, bytes), finder.replace), {}, {})  # type: ignore[arg-type]
+    tree = walk(data, (torch.Tensor, bytes), finder.replace)  # type: ignore[arg-type]
+    tensors: Tensors = {}
     for key, group in finder.groups.items():
         if (kind := key[0]) != "memory" or (len(group) == 1 and group[0].tensor.is_contiguous()):
-            _add(indexed, group, group[0].tensor, kind)
+            _add(tensors, group, group[0].tensor, kind)
         else:
             for cluster in _overlapping(group):
-                _add_cluster(indexed, cluster)
-    return indexed
+                _add_cluster(tensors, cluster)
+    boxes = {e: each.boxes() for e, each in tensors.items() if isinstance(each, ShardedTensor)}
+    return Indexed(tree, dict.fromkeys(tensors) | boxes, tensors)
 
 
 class _Finder:
@@ -120,34 +125,33 @@ class _Finder:
         may_shard: Callable[[KeyPath], bool] | None,
     ) -> None:
         self._role_of, self._may_shard = role_of, may_shard
-        self._seen: dict[int, tuple[object, _Found | None]] = {}
-        self.groups: dict[tuple[object, ...], list[_Found]] = defaultdict(list)
+        self._made: dict[int, object] = {}
+        self._found: dict[int, _Found] = {}
+        self.groups: dict[tuple[object, ...], list[_Found]] = {}
 
     def replace(self, path: KeyPath, value: torch.Tensor | bytes, is_part: bool = False) -> object:
         if isinstance(value, bytes):  # pickle spells b"" as a call that torch.load does not allow
             return value or Rebuild(codecs.encode, ("", "latin1"))
-        if id(value) in self._seen:
-            made, found = self._seen[id(value)]
-            if found:
+        if (key := id(value)) in self._made:
+            if found := self._found.get(key):
                 found.role = max(found.role, self._role_of(path, value))
-            return made
-        found = None
+            return self._made[key]
+        made: object
         is_parameter = type(value) is not torch.Tensor and isinstance(value, torch.nn.Parameter)
         if value.layout is not torch.strided:  # torch takes a sparse tensor apart into dense ones
             made = Rebuild(*self._taken_apart(path, value, slice(None)))
         elif value.is_quantized:
             (quantizer,) = self._taken_apart(path, value, slice(4, 5))[1]
             made = TensorRef(value.dtype, tuple(value.shape), False, quantizer)
-            found = self._note(path, value.int_repr(), made, is_plain=False)
+            self._found[key] = self._note(path, value.int_repr(), made, is_plain=False)
         else:
             made = TensorRef(value.dtype, tuple(value.shape), value.requires_grad)
-            found = self._note(
-                path, value, made, not (is_part or is_parameter or made.requires_grad)
-            )
+            is_plain = not (is_part or is_parameter or made.requires_grad)
+            self._found[key] = self._note(path, value, made, is_plain)
         if is_parameter:
             arguments: tuple[object, ...] = made, value.requires_grad, OrderedDict()
             made = Rebuild(torch._utils._rebuild_parameter, arguments)
-        self._seen[id(value)] = made, found
+        self._made[key] = made
         return made
 
     def _taken_apart(self, path: KeyPath, tensor: torch.Tensor, wanted: slice) -> tuple[Any, Any]:
@@ -157,18 +161,19 @@ class _Finder:
         )
 
     def _note(self, path: KeyPath, tensor: torch.Tensor, ref: TensorRef, is_plain: bool) -> _Found:
-        key: tuple[object, ...] = "compact", id(tensor)
+        key: tuple[object, ...] = ()
         if isinstance(tensor, ShardedTensor):
             key = ("shards", id(tensor)) if self._may_shard else key
         elif (ref.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
             key = "unresolved", id(tensor)
         elif 0 not in ref.shape:
-            is_large = self._may_shard and is_plain and tensor.nbytes >= SMALL_BYTES
-            if is_large and self._may_shard and self._may_shard(path):
+            may_shard = self._may_shard
+            if may_shard and is_plain and tensor.nbytes >= SMALL_BYTES and may_shard(path):
                 key = "shards", tie_of(tensor)
             elif (is_cpu := tensor.is_cpu) or tensor.is_cuda:
                 key = "memory", base_address(tensor), ref.dtype, is_cpu or tensor.device
-        self.groups[key].append(found := _Found(path, tensor, ref, self._role_of(path, tensor)))
+        found = _Found(path, tensor, ref, self._role_of(path, tensor))
+        self.groups.setdefault(key or ("compact", id(tensor)), []).append(found)
         return found
 
 
@@ -184,26 +189,27 @@ def entries_in(tree: object) -> list[TensorEntry]:
 
 
 def _add(
-    indexed: Indexed,
+    tensors: Tensors,
     members: Sequence[_Found],
     values: torch.Tensor,
     kind: object = "memory",
     views: tuple[object, ...] = (),
 ) -> None:
     first = members[0]
-    role = max(member.role for member in members) if members[1:] else first.role
+    role = first.role if len(members) == 1 else max(member.role for member in members)
     shape = tuple(values.shape) if views else first.ref.shape
-    fields = values.nbytes, role, kind == "shards", views, kind == "unresolved"
-    entry = TensorEntry(first.path, values.dtype, shape, *fields)
-    if entry in indexed.entries:  # tensors that are a dict's keys have no paths of their own
-        entry = entry._replace(views=(*views, len(indexed.entries)))
-    indexed.entries[entry] = values.boxes() if isinstance(values, ShardedTensor) else None
-    indexed.tensors[entry] = values
+    in_shards, is_unresolved = kind == "shards", kind == "unresolved"
+    entry = TensorEntry(
+        first.path, values.dtype, shape, values.nbytes, role, in_shards, views, is_unresolved
+    )
+    if tensors.setdefault(entry, values) is not values:  # a dict's keys have no paths of their own
+        entry = entry._replace(views=(*views, len(tensors)))
+        tensors[entry] = values
     for member in members:
         member.ref.entry = entry
 
 
-def _add_cluster(indexed: Indexed, cluster: list[_Found]) -> None:
+def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
     start, end = _span(cluster[0])[0], max(_span(member)[1] for member in cluster)
     same: dict[object, list[_Found]] = defaultdict(list)
     for member in cluster:
@@ -211,12 +217,12 @@ def _add_cluster(indexed: Indexed, cluster: list[_Found]) -> None:
     is_one = len(same) == 1 and cluster[0].tensor.is_contiguous()
     if is_one or end - start > sum(tied[0].tensor.numel() for tied in same.values()):
         for tied in same.values():
-            _add(indexed, tied, tied[0].tensor)
+            _add(tensors, tied, tied[0].tensor)
         return
     for member in cluster:
         member.ref.offset, member.ref.stride = _span(member)[0] - start, member.tensor.stride()
     views = tuple((each.path, each.ref.shape, each.ref.offset, each.ref.stride) for each in cluster)
-    _add(indexed, cluster, flat_view(cluster[0].tensor, end - start), views=views)
+    _add(tensors, cluster, flat_view(cluster[0].tensor, end - start), views=views)
 
 
 def _span(member: _Found) -> tuple[int, int]:

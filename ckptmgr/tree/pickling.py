@@ -36,32 +36,30 @@ STORAGE_NAMES = {
 _STORAGE_TYPES = {dtype: getattr(torch, name) for dtype, name in STORAGE_NAMES.items()}
 
 
-class _StorageId(tuple[object, ...]):
-    """What `torch.load` is told of a record."""
-
-
-class _Pickler(pickle.Pickler):
-    def persistent_id(self, obj: object) -> object:
-        return tuple(obj) if type(obj) is _StorageId else None
-
-
 def pickle_tree(tree: object, keys: Mapping[TensorEntry, str]) -> bytes:
     """Return `data.pkl` for a tree whose entries lie in the records `data/{key}`."""
     hooks: OrderedDict[object, object] = OrderedDict()
+    storage: object = None  # what `torch.load` is told of the record of the tensor being pickled
 
     def reduce_tensor(ref: TensorRef) -> tuple[object, tuple[object, ...]]:
-        key, size = keys[ref.entry], ref.entry.nbytes
-        view = ref.offset, ref.shape, ref.stride or row_major_strides(ref.shape)
-        if (kind := _STORAGE_TYPES.get(ref.dtype)) is None:
-            storage = _StorageId(("storage", torch.UntypedStorage, key, "cpu", size))
-            arguments = storage, *view, ref.requires_grad, hooks, ref.dtype
-            return torch._utils._rebuild_tensor_v3, arguments
-        storage = _StorageId(("storage", kind, key, "cpu", size // ref.dtype.itemsize))
+        nonlocal storage
+        key, size, dtype = keys[ref.entry], ref.entry.nbytes, ref.dtype
+        if kind := _STORAGE_TYPES.get(dtype):
+            storage = "storage", kind, key, "cpu", size // dtype.itemsize
+        else:
+            storage = "storage", torch.UntypedStorage, key, "cpu", size
+        view = storage, ref.offset, ref.shape, ref.stride or row_major_strides(ref.shape)
+        if kind is None:
+            return torch._utils._rebuild_tensor_v3, (*view, ref.requires_grad, hooks, dtype)
         if ref.quantizer is not None:
-            return torch._utils._rebuild_qtensor, (storage, *view, ref.quantizer, False, hooks)
-        return torch._utils._rebuild_tensor_v2, (storage, *view, ref.requires_grad, hooks)
+            return torch._utils._rebuild_qtensor, (*view, ref.quantizer, False, hooks)
+        return torch._utils._rebuild_tensor_v2, (*view, ref.requires_grad, hooks)
 
-    pickler = _Pickler(file := io.BytesIO(), protocol=2)
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj: object) -> object:
+            return obj if obj is storage else None
+
+    pickler = Pickler(file := io.BytesIO(), protocol=2)
     reducers = {TensorRef: reduce_tensor, Rebuild: operator.attrgetter("function", "arguments")}
     pickler.dispatch_table = copyreg.dispatch_table | reducers  # type: ignore[assignment]
     pickler.dump(tree)

@@ -1,9 +1,9 @@
 """Makes tensors of verified records, at once or lazily, as a pickle describes them."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from ckptmgr.tree.walk import find
 
 # Smaller records are copied out, so that an optimizer's step counts do not pin whole buffers.
 _ADOPT_BYTES = 1 << 10
+
+Strides = tuple[int, ...]
 
 
 class Storage(NamedTuple):
@@ -32,21 +34,21 @@ class Window(NamedTuple):
     record: str
     record_bytes: int
     offset: int
-    stride: tuple[int, ...]
+    stride: Strides
 
 
-def records_for(tensors: list[LazyTensor]) -> set[str]:
+def records_for(tensors: list[LazyTensor]) -> Collection[str]:
     """Return the records that tensors of one pickle are made of."""
-    names, seen, pending = set[str](), set(tensors), [*tensors]
-    while pending:
-        if type(address := pending.pop().address) is Window:
-            names.add(address.record)
+    names, seen, pending = list[str](), set[LazyTensor](), [*tensors]
+    for tensor in pending:
+        if type(address := tensor.address) is Window:
+            names.append(address.record)
         elif isinstance(address, str):
-            names.add(address)
+            names.append(address)
         else:
             pending += (parts := {*find(address, LazyTensor)} - seen)
             seen |= parts
-    return names
+    return dict.fromkeys(names)  # in order, which saves the reader most of its sorting
 
 
 def assemble(
@@ -56,7 +58,7 @@ def assemble(
     make = partial(_make, storages_in(records), {})
     uses = Counter([each.address.record for each in tensors if type(each.address) is Window])
 
-    def make_window(tensor: LazyTensor) -> Any:
+    def make_window(tensor: LazyTensor) -> object:
         """Make a tensor that is all of its record, as nearly all are, in few calls."""
         record, record_bytes, offset, _ = tensor.address
         is_plain = uses[record] == 1 and not (offset or tensor.wrap) and tensor.stride is None
@@ -69,7 +71,9 @@ def assemble(
         return [*map(make_window if uses.total() == len(tensors) else make, tensors)]
 
 
-def _make(storage: Callable[..., Storage], made: dict[LazyTensor, Any], tensor: LazyTensor) -> Any:
+def _make(
+    storage: Callable[..., Storage], made: dict[LazyTensor, object], tensor: LazyTensor
+) -> object:
     if isinstance(tensor.address, str):
         return storage(tensor.address, tensor.dtype, tensor.shape[0])
     if tensor not in made and type(window := tensor.address) is Window:
@@ -108,7 +112,7 @@ def storages_in(records: Mapping[str, memoryview]) -> Callable[..., Storage]:
     return storage
 
 
-def typed(storage: Storage) -> Any:
+def typed(storage: Storage) -> torch.TypedStorage:
     """Return a storage as torch's own builders want it."""
     return torch.TypedStorage(wrap_storage=storage.data, dtype=storage.dtype, _internal=True)
 
@@ -125,11 +129,8 @@ def _values_over(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 
 def deferred(
-    build: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    store: Store,
-    views: dict[object, LazyTensor],
-) -> Any:
+    build: Callable[..., object], store: Store, views: dict[object, LazyTensor], *arguments: Any
+) -> object:
     """Return a lazy tensor. Equal views of one record, which is what ties are, become one."""
     first = arguments[0]
     if build is _sparse:
@@ -149,12 +150,19 @@ def deferred(
     tensor, size = LazyTensor(arguments[2], dtype, store, (build, arguments), False), first.nbytes
     if build is _quantized or any(flags) or type(first.address) is not str or tensor.nbytes > size:
         return tensor
-    layout = sizes_of((arguments[1], *arguments[3]))[0]
-    window = Window(first.address, size, layout[0], (*layout,)[1:])
-    tensor.address, tensor.is_dense = window, True
-    tensor.stride = None if window.stride == row_major_strides(tensor.shape) else window.stride
-    tensor.wrap = methodcaller("requires_grad_") if any(arguments[4:5]) else None
-    return views.setdefault((window, tensor.shape, dtype, tensor.wrap), tensor)
+    offset, stride, tensor.stride = _layout(tensor.shape, arguments[1], *arguments[3])
+    tensor.address, tensor.is_dense = Window(first.address, size, offset, stride), True
+    if len(arguments) > 4 and arguments[4]:
+        tensor.wrap = methodcaller("requires_grad_")
+        return tensor
+    return views.setdefault((tensor.address, tensor.shape, dtype), tensor)
+
+
+@lru_cache(4096)
+def _layout(shape: torch.Size, *numbers: int) -> tuple[int, Strides, Strides | None]:
+    """Return a tensor's offset, its strides, and those again unless they are row-major."""
+    checked = tuple(sizes_of(numbers)[0])
+    return checked[0], checked[1:], None if checked[1:] == row_major_strides(shape) else checked[1:]
 
 
 def _check_bounds(storage: Storage, offset: int, size: Any, stride: Any) -> None:
@@ -190,7 +198,9 @@ def _dense_untyped(storage: Storage, *arguments: Any) -> torch.Tensor:
     return _dense(Storage(storage.data, dtype), *window, *arguments[6:])
 
 
-def _quantized(storage: Storage, offset: int, size: Any, stride: Any, *rest: Any) -> Any:
+def _quantized(
+    storage: Storage, offset: int, size: object, stride: object, *rest: object
+) -> object:
     _check_bounds(storage, offset, size, stride)
     data = typed(storage)
     return torch._utils._rebuild_qtensor(data, offset, size, stride, rest[0], False, OrderedDict())
@@ -208,11 +218,13 @@ def _sparse(layout: torch.layout, parts: Any) -> torch.Tensor:
     )
 
 
-def _parameter(data: torch.Tensor, requires_grad: bool = True, *hooks_and_attributes: Any) -> Any:
+def _parameter(
+    data: torch.Tensor, requires_grad: bool = True, *hooks_and_attributes: object
+) -> torch.Tensor:
     return torch.nn.Parameter(data, requires_grad)
 
 
-TENSOR_BUILDERS: dict[str, Callable[..., Any]] = {
+TENSOR_BUILDERS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor": _dense,
     "torch._utils._rebuild_tensor_v2": _dense,
     "torch._utils._rebuild_tensor_v3": _dense_untyped,

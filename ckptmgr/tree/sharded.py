@@ -11,6 +11,9 @@ import torch
 # A record is checked whole, so this bounds what a rank reads in vain when the layout has changed.
 _SLAB_BYTES = 16 << 20
 
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+"""The types of nearly all tensors. To rule them out first is far faster than any other test."""
+
 
 class Box(NamedTuple):
     """A block of a tensor."""
@@ -135,8 +138,10 @@ def is_a(value: object, *names: str) -> bool:
 
 def is_sharded(value: object) -> bool:
     """Tell whether `value` is a `ShardedTensor` or a DTensor, without importing DTensor."""
-    return isinstance(value, ShardedTensor) or (
-        isinstance(value, torch.Tensor) and hasattr(type(value), "device_mesh")
+    if (kind := type(value)) in PLAIN_TENSORS:
+        return False
+    return issubclass(kind, ShardedTensor) or (
+        issubclass(kind, torch.Tensor) and hasattr(kind, "device_mesh")
     )
 
 
@@ -147,14 +152,14 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
 
 def held_by(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Return the tensors that have the memory of some others, which may be sharded."""
-    held = []
-    for tensor in tensors:
-        held += (
-            [shard.values for shard in tensor.shards]
-            if isinstance(tensor, ShardedTensor)
-            else [tensor]
-        )
-    return held
+    held = [*tensors]
+    if not any(issubclass(kind, ShardedTensor) for kind in {*map(type, held)}):
+        return held
+    return [
+        values
+        for tensor in held
+        for _, values in (tensor.shards if isinstance(tensor, ShardedTensor) else [(0, tensor)])
+    ]
 
 
 def as_sharded(tensor: Any) -> ShardedTensor:

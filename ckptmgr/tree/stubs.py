@@ -34,21 +34,21 @@ class _Instance:
     name = ""
     arguments: tuple[Any, ...]
     state: Any
-    pairs: list[tuple[Any, Any]]
-    members: list[Any]
+    pairs: list[tuple[object, Any]]
+    members: list[object]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
         self = super().__new__(cls)
         self.arguments, self.state, self.pairs, self.members = arguments, None, [], []
         return self
 
-    def __call__(self, *arguments: Any) -> Self:
+    def __call__(self, *arguments: object) -> Self:
         return type(self)(*arguments)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self.pairs.append((key, value))
 
     def append(self, member: Any) -> None:
@@ -69,7 +69,7 @@ class Stubs:
         """The names that a user should be told were not imported."""
         return sorted(name for name in self._classes if not _is_plain(name))
 
-    def stub(self, name: str) -> Any:
+    def stub(self, name: str) -> object:
         """Return what to hand a pickle that asks for a class or function."""
         if name == "builtins.getattr":  # how protocol 2 spells a nested class, or a bound method
             return lambda owner, attribute: self._attribute(owner, attribute)
@@ -77,13 +77,13 @@ class Stubs:
             self._classes[name] = type("StandIn", (_Instance,), {"name": name})
         return self._classes[name]
 
-    def settle(self, tree: Any, scan: Scan) -> Any:
+    def settle(self, tree: object, scan: Scan) -> object:
         """Return the pickle's result without stubs or cycles."""
         if not (self._classes or scan.tangled):
             return tree
         return _Settling(self._location, most_values(scan.end)).visit(tree)
 
-    def _attribute(self, owner: Any, attribute: Any) -> Any:
+    def _attribute(self, owner: Any, attribute: object) -> object:
         is_named = _is_stub(owner) and isinstance(attribute, str)
         return self.stub(f"{owner.name[:200]}.{attribute}" if is_named else "an attribute")
 
@@ -93,12 +93,12 @@ class _Settling:
 
     def __init__(self, location: str, most: int) -> None:
         self._location, self._most = location, most
-        self._done: dict[int, tuple[Any, int, int]] = {}
+        self._done: dict[int, tuple[object, int, int]] = {}
         self._open: dict[int, int] = {}  # with how many instances were open around each
         self._instances = 0
         self._depth = self._size = 0
 
-    def visit(self, value: Any) -> Any:
+    def visit(self, value: object) -> Any:
         if type(value) in SCALARS or type(value) is bytes:
             self._size += 1
             return value
@@ -112,7 +112,7 @@ class _Settling:
         self._depth, self._size = max(self._depth, depth), self._size + size
         return result
 
-    def _measure(self, value: Any) -> tuple[Any, int, int]:
+    def _measure(self, value: Any) -> tuple[object, int, int]:
         outer = self._depth, self._size, self._instances
         self._open[id(value)] = self._instances
         self._depth = self._size = 0
@@ -131,7 +131,7 @@ class _Settling:
         self._depth, self._size, self._instances = outer
         return result, depth, size
 
-    def _convert(self, instance: _Instance) -> Any:
+    def _convert(self, instance: _Instance) -> object:
         name, state = instance.name, instance.state
         fields = state if type(state) is dict else {}
         if name == "numpy.dtype" and (dtype := _dtype(instance)) is not None:
@@ -153,7 +153,7 @@ class _Settling:
             return self._state_dict(fields)
         return Unknown(name, self.visit(instance.arguments), self.visit(state))
 
-    def _state_dict(self, module: dict[str, Any]) -> OrderedDict[str, Any]:
+    def _state_dict(self, module: dict[str, Any]) -> OrderedDict[str, object]:
         own = {**self.visit(module["_parameters"]), **self.visit(module["_buffers"])}
         unsaved = module.get("_non_persistent_buffers_set", ())
         state = OrderedDict((k, v) for k, v in own.items() if v is not None and k not in unsaved)
@@ -172,7 +172,7 @@ def _scripted_state(fields: dict[str, object]) -> OrderedDict[str, object]:
     return state
 
 
-def numpy_scalar(kind: Any, data: Any) -> Any:
+def numpy_scalar(kind: Any, data: object) -> object:
     """Return the Python number or string for a pickled numpy scalar."""
     if (dtype := _dtype(kind)) is None:
         return type(kind)(kind, data)
@@ -198,11 +198,11 @@ def _dtype(kind: Any) -> "np.dtype[Any] | None":
     return dtype if dtype.kind in "biufcSU" else None
 
 
-def _raw(data: Any) -> Any:
+def _raw(data: object) -> Any:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 
-def _is_stub(value: Any) -> bool:
+def _is_stub(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, _Instance)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import xxhash
 
-from ckptmgr.tree.sharded import is_sharded
+from ckptmgr.tree.sharded import PLAIN_TENSORS, is_sharded
 
 # Tensor.numpy() would do, but it marks the storage as not resizable for good.
 _view_of_address = ctypes.PYFUNCTYPE(
@@ -15,6 +15,7 @@ _view_of_address = ctypes.PYFUNCTYPE(
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _READ_ONLY = 0x100
 _GRID = 256
+_PACKED = {torch.quint4x2, torch.quint2x4}
 
 
 def is_flattened(tensor: object) -> bool:
@@ -24,32 +25,33 @@ def is_flattened(tensor: object) -> bool:
 
 def why_unsavable(tensor: torch.Tensor) -> str | None:
     """Return why a tensor cannot be saved as it is, or None if it can."""
-    if type(tensor) is not torch.Tensor and is_flattened(tensor):
+    if (kind := type(tensor)) is not torch.Tensor and is_flattened(tensor):
         return "it is one shard of a parameter, which only its FSDP wrapper can make whole"
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if kind not in PLAIN_TENSORS:
         if torch.nn.parameter.is_lazy(tensor):
             return "it belongs to a lazy layer that has not run yet"
         if is_sharded(tensor):
             return "it is sharded, and only a manager's shared state can gather it"
-        if type(tensor).__name__ == "ShardedTensor":
+        if kind.__name__ == "ShardedTensor":
             return "it is a ShardedTensor, and only DTensors can be gathered"
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return f"a {type(tensor).__name__} cannot be stored as plain bytes"
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"a {kind.__name__} cannot be stored as plain bytes"
     if tensor.is_meta:
         return "it is on the meta device and has no data"
     if tensor.is_nested or tensor.is_mkldnn:
         return "nested and MKL-DNN tensors are not supported"
-    if tensor.dtype in (torch.quint4x2, torch.quint2x4):
+    if tensor.dtype in _PACKED:
         return f"{tensor.dtype} is not supported"
     is_dense = tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
-    if is_dense and tensor.numel() and not base_address(tensor):
+    if is_dense and not base_address(tensor) and tensor.numel():
         return "its storage has been freed"
     return None
 
 
 def base_address(tensor: torch.Tensor) -> int:
     """Return where a tensor's storage begins."""
-    return int(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+    offset = int(tensor.storage_offset())
+    return tensor.data_ptr() - offset * tensor.itemsize if offset else tensor.data_ptr()
 
 
 def tie_of(tensor: torch.Tensor) -> object:
@@ -64,9 +66,9 @@ def compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
-def host_bytes(tensor: torch.Tensor, size: int) -> memoryview:
-    """Return `size` bytes from a host tensor's first element. The caller keeps the tensor alive."""
-    return _view_of_address(tensor.data_ptr(), size, _READ_ONLY) if size else memoryview(b"")
+def host_bytes(tensor: torch.Tensor, size: int, at: int = 0) -> memoryview:
+    """Return `size` of a host tensor's bytes, from `at` on. The caller keeps the tensor alive."""
+    return _view_of_address(tensor.data_ptr() + at, size, _READ_ONLY) if size else memoryview(b"")
 
 
 def flat_view(tensor: torch.Tensor, length: int) -> torch.Tensor:

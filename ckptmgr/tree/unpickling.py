@@ -5,6 +5,7 @@ import pickle
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ _STORAGE_DTYPES = {
     **{f"torch.{name}": dtype for dtype, name in STORAGE_NAMES.items()},
     "torch.storage.UntypedStorage": torch.uint8,
 }
-_CONSTANTS: dict[str, Any] = {
+_CONSTANTS: dict[str, object] = {
     **{str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype | torch.qscheme)},
     **_STORAGE_DTYPES,
     "torch.Tensor": "Tensor",
@@ -95,7 +96,7 @@ class _Unpickler(pickle.Unpickler):
     """Builds tensors at once, or `defer`s them to a store."""
 
     def __init__(
-        self, data: bytes, location: str, storage: Callable[..., Any], defer: Store | None
+        self, data: bytes, location: str, storage: Callable[..., object], defer: Store | None
     ) -> None:
         # Python 2 wrote bytes as text, and numpy's come through unharmed this way.
         super().__init__(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")
@@ -103,7 +104,7 @@ class _Unpickler(pickle.Unpickler):
         self._views: dict[object, LazyTensor] = {}
         self._stubs = stubs.Stubs(location)
 
-    def run(self, root: str) -> tuple[Any, list[str]]:
+    def run(self, root: str) -> tuple[object, list[str]]:
         """Return the data, and the names that were not imported."""
         with as_damage(self._location, root):
             scan = scan_pickle(self._data, self._location)
@@ -116,7 +117,7 @@ class _Unpickler(pickle.Unpickler):
                 raise CheckpointError(untrusted(self._location, self._stubs.unknown)) from error
         return tree, self._stubs.unknown
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         full_name = f"{_MODULES.get(module, module)}.{name}"
         # A pickle can set attributes on what it is given, so it gets wrappers and not the
         # originals.
@@ -124,14 +125,14 @@ class _Unpickler(pickle.Unpickler):
             return _CONSTANTS[full_name]
         if full_name == "argparse.Namespace":
             return type("Namespace", (), {"__new__": lambda cls: Namespace()})
-        views = self._views
-        if (store := self._store) and full_name in TENSOR_BUILDERS:
-            return lambda *arguments: deferred(TENSOR_BUILDERS[full_name], arguments, store, views)
-        if build := TENSOR_BUILDERS.get(full_name) or _BUILDERS.get(full_name):
+        build = TENSOR_BUILDERS.get(full_name)
+        if build and self._store:
+            build = partial(deferred, build, self._store, self._views)
+        if build := build or _BUILDERS.get(full_name):
             return lambda *arguments: build(*arguments)
         return self._stubs.stub(full_name)
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: object) -> object:
         return _resolve(pid, self._storage)
 
 
@@ -140,15 +141,15 @@ class _TrustingUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(records[root]), encoding="utf-8")
         self._storage = storages_in(records)
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return _STORAGE_DTYPES.get(f"{module}.{name}") or super().find_class(module, name)
 
-    def persistent_load(self, pid: Any) -> Any:
+    def persistent_load(self, pid: object) -> object:
         value = _resolve(pid, self._storage)
         return typed(value) if isinstance(value, Storage) else value
 
 
-def _resolve(pid: Any, storage: Callable[..., Any]) -> Any:
+def _resolve(pid: Any, storage: Callable[..., object]) -> object:
     if pid[0] == "module":  # before torch 1.6, a module's class came with its source
         return pid[1]
     _, dtype, key, _, length, *view = pid
@@ -165,8 +166,8 @@ def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
     return text.encode("latin1")
 
 
-def _collecting(kind: Callable[[Any], Any]) -> Callable[..., Any]:
-    def build(items: Any = ()) -> Any:
+def _collecting(kind: Callable[[Any], object]) -> Callable[..., Any]:
+    def build(items: object = ()) -> object:
         if type(items) not in (list, tuple, dict):  # an expanded tensor can be endless
             raise TypeError(f"expected a list of items, found a {type(items).__name__}")
         return kind(items)
@@ -180,7 +181,7 @@ _MODULES = {
     "numpy.core.numeric": "numpy._core.numeric",
     "pathlib._local": "pathlib",
 }
-_BUILDERS: dict[str, Callable[..., Any]] = {
+_BUILDERS: dict[str, Callable[..., object]] = {
     "_codecs.encode": _bytes,
     "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),
     "builtins.bytes": _bytes,

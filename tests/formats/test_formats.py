@@ -149,3 +149,10 @@ def test_a_dcp_folder_keeps_its_nesting_and_needs_its_index(tmp_path):
     (tmp_path / ".metadata").unlink()
     with pytest.raises(DamagedError, match="no .metadata, so its save never finished"):
         ckptmgr.load(tmp_path)
+
+
+def test_a_legacy_pickle_loads_wherever_a_read_of_its_start_ends(tmp_path):
+    for shift in range(12):
+        data = {"pad": "x" * shift, "values": [(1 << 20, 0.5, 300)[n % 3] for n in range(5000)]}
+        save_legacy(data, path := tmp_path / f"{shift}.pth")
+        assert ckptmgr.load(path) == data

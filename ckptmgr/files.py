@@ -118,7 +118,7 @@ def load(
     return revive(data, list(source.notes))
 
 
-def _select(data: Any, keys: list[Any], location: str) -> dict[Any, Any]:
+def _select(data: object, keys: list[object], location: str) -> dict[object, object]:
     if not isinstance(data, Mapping):
         raise MismatchError(f"{location} does not hold a dict. Load it without keys.")
     if lacking := [key for key in keys if key not in data]:

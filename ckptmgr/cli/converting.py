@@ -66,7 +66,7 @@ def _require_free(destination: str) -> None:
         raise ConflictError(f"{destination} exists, and was left as it is. Pick another name.")
 
 
-def _weights_of(source: CheckpointReader, ema: bool, prefix: str | None) -> dict[str, Any]:
+def _weights_of(source: CheckpointReader, ema: bool, prefix: str | None) -> dict[str, object]:
     try:
         return dict(read(bare_weights(source, ema, prefix)))
     except MismatchError as error:
@@ -75,14 +75,16 @@ def _weights_of(source: CheckpointReader, ema: bool, prefix: str | None) -> dict
         ) from None
 
 
-def _cast(state: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def _cast(state: dict[str, object], dtype: torch.dtype) -> dict[str, object]:
     floats = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_floating_point()}
     once = {tie_of(tensor): (key, tensor) for key, tensor in floats.items()}  # so that ties hold
     done = {tie: cast(key, tensor, dtype) for tie, (key, tensor) in once.items()}
     return state | {key: done[tie_of(tensor)] for key, tensor in floats.items()}
 
 
-def _write_weights(state: Mapping[str, Any], destination: str, header: Mapping[str, str]) -> None:
+def _write_weights(
+    state: Mapping[str, object], destination: str, header: Mapping[str, str]
+) -> None:
     if destination.lower().endswith(_SAFETENSORS):
         library.save_safetensors(state, destination, metadata=header)
     else:

@@ -55,10 +55,10 @@ def diff(first: str, second: str, best: Best | None, as_json: bool) -> None:
         _show(report, one.location, other.location)
 
 
-def _flat(source: CheckpointReader) -> dict[KeyPath, Any]:
+def _flat(source: CheckpointReader) -> dict[KeyPath, object]:
     """Return the leaves under our keys, so that different tools' files line up."""
     data = layout_of(source).data
-    entries: dict[Any, Any] = {}
+    entries: dict[object, object] = {}
     for key in sorted(data, key=lambda key: not str(key).startswith(("model", "optimizer"))):
         value = data[key]
         if key != EXTRAS and not (

@@ -17,7 +17,7 @@ _SLICE = 1 << 20
 _MOST_CHARACTERS = 200
 
 
-def children(value: object) -> dict[Any, Any]:
+def children(value: object) -> dict[Any, object]:
     """Return what a container holds. A short row of numbers or strings counts as one value."""
     if isinstance(value, Unknown) and (value.arguments or value.state is not None):
         inside = children(value.state) or {"state": value.state}
@@ -47,7 +47,7 @@ def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def tensors_of(tree: object) -> dict[KeyPath, Any]:
     """Return a tree's tensors by key path, each once."""
-    first: dict[int, tuple[KeyPath, Any]] = {}
+    first: dict[int, tuple[KeyPath, object]] = {}
     for path, value in leaves(tree):
         if is_tensor(value):
             first.setdefault(id(value), (path, value))

@@ -40,7 +40,7 @@ class CheckpointConfig(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _none_is_unset(cls, values: Any) -> Any:
+    def _none_is_unset(cls, values: object) -> object:
         if not isinstance(values, Mapping):
             return values
         return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
@@ -56,7 +56,7 @@ class CheckpointConfig(Settings):
 
     @field_validator("init_from", mode="before")
     @classmethod
-    def _location_to_settings(cls, value: Any) -> object:
+    def _location_to_settings(cls, value: object) -> object:
         # An empty string is how a command line says "none".
         if isinstance(value, InitFrom) or value == "":
             return value or None

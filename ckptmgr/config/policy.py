@@ -85,7 +85,7 @@ def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     return result
 
 
-def _flatten(metrics: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+def _flatten(metrics: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
     for key, value in metrics.items():
         name = f"{prefix}{key}" if prefix else key  # a nested key may be a class's index
         if isinstance(name, str) and isinstance(value, Mapping):

@@ -25,7 +25,7 @@ from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
 from ckptmgr.state.digests import digest
 from ckptmgr.state.fingerprint import members
-from ckptmgr.state.wrappers import MODULE_INTERNALS
+from ckptmgr.state.internals import MODULE_INTERNALS
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 

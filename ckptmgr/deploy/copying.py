@@ -16,12 +16,13 @@ from torch.overrides import TorchFunctionMode
 
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.errors import CheckpointError
+from ckptmgr.state.fsdp import FLAT
 from ckptmgr.state.wrappers import bare
 from ckptmgr.tree.sharded import is_a, is_sharded
 
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 _QUANTIZED = "Params4bit", "Int8Params"
-_DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", "_flat_param")
+_DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", FLAT)
 
 Omit = Callable[[nn.Module], Collection[str]]
 
@@ -75,11 +76,11 @@ def _unsharded(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _gather(root: nn.Module, wanted: bool, omitted: Collection[str]) -> dict[int, Any]:
+def _gather(root: nn.Module, wanted: bool, omitted: Collection[str]) -> dict[int, object]:
     """Return whole copies of the parameters and buffers by id, as `deepcopy` remembers them."""
     if names := unfilled(root):
         raise CheckpointError(f"Cannot export the model, since {names[0]} has no values yet.")
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     tensor: Any
     for name, tensor in (*root.named_parameters(), *root.named_buffers()):
         if name in omitted:
@@ -136,7 +137,7 @@ def _copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return twin
 
 
-def _rebind(twin: nn.Module, memo: dict[int, Any]) -> None:
+def _rebind(twin: nn.Module, memo: dict[int, object]) -> None:
     """`deepcopy` shares functions, so a closure over the model would run the live one."""
 
     def rebound(value: Any) -> Any:
@@ -161,7 +162,7 @@ def _rebind(twin: nn.Module, memo: dict[int, Any]) -> None:
                     cell.cell_contents = copied(old.cell_contents)
         return functions[id(value)]
 
-    def copied(value: Any) -> Any:
+    def copied(value: object) -> object:
         if isinstance(value, MethodType):
             return MethodType(value.__func__, copied(value.__self__))
         if isinstance(value, FunctionType):
@@ -187,7 +188,7 @@ def _is_distributed(hook: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
 
 
-def _tidy(attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+def _tidy(attributes: dict[str, Any], memo: dict[int, object]) -> None:
     if "_original_forward" in attributes:  # accelerate has wrapped it in autocast
         attributes["forward"] = attributes.pop("_original_forward")
     for name, value in list(attributes.items()):

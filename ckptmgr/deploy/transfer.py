@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ckptmgr.deploy.entries import Digest
 from ckptmgr.errors import DamagedError
@@ -73,7 +72,7 @@ def read_bytes(folder: Folder, name: str) -> bytes:
     return b"".join(_chunks(folder, name))
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
+def read_json(folder: Folder, name: str) -> dict[str, object]:
     """Return the object in a JSON file."""
     try:
         value = json.loads(read_bytes(folder, name))

@@ -91,7 +91,7 @@ def _items(index: Any, store: Store, folder: Folder, sizes: dict[str, int]) -> d
         if chunk.offset + chunk.length > sizes.get(chunk.file, 0):
             raise damaged(folder.url, f"{chunk.file} is missing or cut short")
         chunks[key.state["fqn"], tuple(key.state.get("offset") or ())] = chunk
-    items: dict[str, Any] = {}
+    items: dict[str, object] = {}
     for name, item in index["state_dict_metadata"].items():
         if not item.name.endswith(".TensorStorageMetadata"):
             items[name] = chunks[name, ()]
@@ -111,7 +111,7 @@ def _items(index: Any, store: Store, folder: Folder, sizes: dict[str, int]) -> d
     return items
 
 
-def _nest(items: list[tuple[tuple[Any, ...], Any]], depth: int = 0) -> Any:
+def _nest(items: list[tuple[tuple[object, ...], object]], depth: int = 0) -> object:
     """Undo DCP's flattening, in which a number in a path is a position in a list."""
     if depth > MAX_NESTING:
         raise ValueError("it nests too deep")
@@ -167,10 +167,10 @@ def _visit(
 ) -> None:
     """Open each chunk and call `use`. One file is open at a time, since there may be thousands."""
 
-    def visit(reader: Reader, chunk: _Chunk, owner: Any) -> None:
+    def visit(reader: Reader, chunk: _Chunk, owner: object) -> None:
         use(owner, chunk, open_zip(OpenFile(folder, chunk.file, _Window(reader, chunk)), trust))
 
-    by_file: dict[str, list[tuple[_Chunk, Any]]] = {}
+    by_file: dict[str, list[tuple[_Chunk, object]]] = {}
     for pair in chunks:
         by_file.setdefault(pair[0].file, []).append(pair)
     for name, pairs in by_file.items():

@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 
 from ckptmgr.errors import MismatchError, join_truncated
+from ckptmgr.state.fsdp import FLAT, views
+from ckptmgr.state.internals import own_children, own_tensors, unsaved_names
 from ckptmgr.state.wrappers import unwrap
 from ckptmgr.tree.lazy import LazyTensor, is_tensor
 
@@ -21,14 +23,12 @@ _MODULE = re.compile(r"(?<![^.])module\.")
 def shapes_in(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.Size]:
     """Return the shapes of a module's tensors by their bare keys. No other rank takes part."""
     part = unwrap(module)
-    views = vars(part) if "_is_fsdp_managed_module" in vars(part) else {}
     found = {
         prefix + name: torch.Size() if torch.nn.parameter.is_lazy(tensor) else tensor.shape
-        for name, tensor in {**views, **part._parameters, **part._buffers}.items()
-        if isinstance(tensor, torch.Tensor)
-        and name not in ("_flat_param", *part._non_persistent_buffers_set)
+        for name, tensor in (*views(part).items(), *own_tensors(part))
+        if name not in (FLAT, *unsaved_names(part))
     }
-    for name, child in part._modules.items():
+    for name, child in own_children(part).items():
         found |= {} if child is None else shapes_in(child, f"{prefix}{name}.")
     return found
 

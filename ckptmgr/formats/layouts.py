@@ -51,7 +51,7 @@ class Layout:
     data: dict[Any, Any]
     tool: str = "its writer"
     never_saves: tuple[str, ...] = ("scheduler",)
-    counters: dict[str, Any] = field(default_factory=dict)
+    counters: dict[str, object] = field(default_factory=dict)
     is_prefixed: bool = False
     entries: dict[str, str] = field(default_factory=dict)
 
@@ -81,7 +81,7 @@ def layout_of(source: CheckpointReader) -> Layout:
     return layout
 
 
-def without_count(average: Any) -> tuple[Any, dict[str, Any]]:
+def without_count(average: object) -> tuple[Any, dict[str, object]]:
     """Split the state of an `AveragedModel` into its weights and its own numbers."""
     if not (is_weights(average) and _COUNT in average):
         return average, {}
@@ -96,7 +96,7 @@ def is_average(value: object) -> bool:
     return is_pair or SHADOWS in value or _COUNT in value
 
 
-def is_weights(value: Any) -> TypeGuard[Mapping[str, Any]]:
+def is_weights(value: object) -> TypeGuard[Mapping[str, Any]]:
     """Tell whether `value` looks like a module's state dict."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return False
@@ -110,7 +110,7 @@ def is_weights(value: Any) -> TypeGuard[Mapping[str, Any]]:
 
 def by_shape(
     data: Mapping[object, object], key: str, taken: Collection[str], module: torch.nn.Module | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return the entries, of any name, whose contents look like what belongs under `key`.
 
     The entries in `taken` are left out. If there are several, those that fit `module` are
@@ -137,7 +137,7 @@ def by_shape(
     return found
 
 
-def _kind_of(name: str, value: Mapping[str, Any]) -> str | None:
+def _kind_of(name: str, value: Mapping[str, object]) -> str | None:
     if is_optimizer(value):
         return "optimizer"
     if is_average(value):
@@ -156,23 +156,23 @@ def _has_shapes(saved: Mapping[str, object], shapes: Mapping[str, torch.Size]) -
     return {new: getattr(saved[old], "shape", None) for old, new in names.items()} == shapes
 
 
-def _is_kind(key: str, value: Any) -> bool:
+def _is_kind(key: str, value: object) -> bool:
     if key.startswith("model"):
         return is_weights(value) or (key == "model_ema" and is_average(value))
     return is_optimizer(value) if key == "optimizer" else isinstance(value, Mapping)
 
 
-def _as_state(value: Any) -> Any:
+def _as_state(value: object) -> Any:
     if isinstance(value, torch.nn.Module):  # in a trusted file
         return value.state_dict()
     return vars(value) if isinstance(value, Namespace) else value
 
 
-def _has_counter(data: Mapping[Any, Any]) -> bool:
+def _has_counter(data: Mapping[object, object]) -> bool:
     return any(key in data for key in ("epoch", "iter_num"))
 
 
-def _innermost(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
+def _innermost(tree: Mapping[object, object]) -> Mapping[object, object]:
     """Step into a lone entry that holds the whole checkpoint, as DCP's recipes make one."""
     inner = next(iter(tree.values()), None)
     if len(tree) == 1 and isinstance(inner, Mapping) and isinstance(inner.get("model"), Mapping):
@@ -180,7 +180,7 @@ def _innermost(tree: Mapping[Any, Any]) -> Mapping[Any, Any]:
     return tree
 
 
-def _by_tool(source: CheckpointReader, tree: Mapping[Any, Any]) -> Layout:
+def _by_tool(source: CheckpointReader, tree: Mapping[object, Any]) -> Layout:
     data = dict(tree)
     if source.format in ("trainer", "accelerate"):
         return Layout(data, {"trainer": "Trainer"}.get(source.format, source.format), ())
@@ -198,7 +198,7 @@ def _by_tool(source: CheckpointReader, tree: Mapping[Any, Any]) -> Layout:
     return Layout(data, "Lightning", (), dict(data.get("averaging_state") or {}), is_prefixed=True)
 
 
-def _undo_dcp(value: Any) -> Any:
+def _undo_dcp(value: object) -> object:
     """DCP turns whole-number keys into text, and leaves empty dicts out."""
     if not isinstance(value, dict) or is_weights(value) or is_flat(value):
         return value
@@ -250,7 +250,7 @@ def next_number(source: CheckpointReader, layout: Layout) -> tuple[int | None, s
     return None, None
 
 
-def _next_lightning_epoch(data: Mapping[Any, Any]) -> tuple[int | None, str | None]:
+def _next_lightning_epoch(data: Mapping[object, Any]) -> tuple[int | None, str | None]:
     loop = (data.get("loops") or {}).get("fit_loop")
     if not loop or "epoch_loop.batch_progress" not in loop:  # before 1.6, `epoch` was the next one
         return _whole(data.get("epoch")), None
@@ -265,7 +265,7 @@ def _next_lightning_epoch(data: Mapping[Any, Any]) -> tuple[int | None, str | No
     return _whole(epochs["processed"]), doubt
 
 
-def _next_for_folder(name: str, data: Mapping[Any, Any]) -> tuple[int | None, str | None]:
+def _next_for_folder(name: str, data: Mapping[object, Any]) -> tuple[int | None, str | None]:
     match = re.fullmatch(r"(epoch[_-]|step[_-]|checkpoint[_-])([0-9]+)", name)
     if match and match[1] == "checkpoint_":
         return int(match[2]) + 1, "its folder's number counts saves, not epochs or steps"
@@ -288,9 +288,9 @@ def _whole(value: Any) -> int | None:
     return int(value) if is_whole and value >= 0 else None
 
 
-def random_streams(data: Mapping[Any, Any]) -> list[dict[str, Any]]:
+def random_streams(data: Mapping[object, object]) -> list[dict[str, object]]:
     """Return each rank's streams from a Trainer or accelerate folder, as we store them."""
-    ranks: list[dict[str, Any]] = []
+    ranks: list[dict[str, object]] = []
     while isinstance(saved := data.get(f"rng_state_{len(ranks)}"), Mapping):
         gpus = find(saved.get("cuda", saved.get("torch_cuda_manual_seed")), torch.Tensor)
         own = len(ranks) % len(gpus) if gpus else 0  # a rank notes every GPU of its node

@@ -10,7 +10,7 @@ from ckptmgr.tree.lazy import is_tensor
 _GROUPS, _STATE = "param_groups.", "state."
 
 
-def is_optimizer(value: object) -> TypeGuard[Mapping[str, Any]]:
+def is_optimizer(value: object) -> TypeGuard[Mapping[str, object]]:
     """Tell whether `value` looks like an optimizer's state dict."""
     return isinstance(value, Mapping) and ("param_groups" in value or is_flat(value))
 
@@ -22,7 +22,7 @@ def is_flat(state: Mapping[str, object]) -> bool:
 
 def regrouped(
     flat: Mapping[str, object], live: Sequence[Sequence[str]], location: str
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return a flat state, which records no groups, in the groups that `live` names."""
     options: dict[str, dict[str, object]] = {}
     for key, value in flat.items():
@@ -54,7 +54,7 @@ def regrouped(
     return {"state": state, "param_groups": groups}
 
 
-def respelled(optimizer: Mapping[str, Any], spellings: Mapping[str, str]) -> dict[str, Any]:
+def respelled(optimizer: Mapping[str, Any], spellings: Mapping[str, str]) -> dict[str, object]:
     """Return an optimizer's state with any names of parameters as the bare model has them."""
     clean = {keys.without_wrappers(old): new for old, new in spellings.items()}
 

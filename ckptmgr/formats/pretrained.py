@@ -146,7 +146,7 @@ class _Rules:
     """The renamings and conversions that `from_pretrained` applies to one model's files."""
 
     def __init__(self, model: Any) -> None:
-        self.renamings: list[Any] = []
+        self.renamings: list[object] = []
         self.converters: list[Any] = []
         try:
             from transformers import conversion_mapping, core_model_loading

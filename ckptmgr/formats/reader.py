@@ -71,7 +71,7 @@ class OpenFile(NamedTuple):
         """Its path or URL."""
         return self.folder.locate(self.name)
 
-    def json(self) -> dict[str, Any]:
+    def json(self) -> dict[str, object]:
         """Return the JSON object that it is."""
         check_limit(self.location, "its JSON's size", self.reader.size, MAX_HEADER_BYTES)
         return twice(

@@ -6,7 +6,6 @@ The library reads local files only and writes whole ones, so it cannot go throug
 import json
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -60,7 +59,7 @@ def header_for(
     layout: Mapping[str, tuple[torch.dtype, torch.Size]], metadata: Mapping[str, str]
 ) -> bytes:
     """Return all that precedes the bytes of tensors with these dtypes and shapes, in this order."""
-    entries: dict[str, Any] = {_METADATA: metadata}
+    entries: dict[str, object] = {_METADATA: metadata}
     end = 0
     for name, (dtype, shape) in layout.items():
         start, end = end, end + shape.numel() * dtype.itemsize

@@ -36,7 +36,7 @@ class StoredShard(NamedTuple):
 
 
 def commit_records(
-    data: Mapping[str, Any],
+    data: Mapping[str, object],
     stored: Mapping[TensorEntry, Sequence[StoredShard]],
     keys: Mapping[TensorEntry, str],
 ) -> dict[str, bytes]:

@@ -117,7 +117,7 @@ class CheckpointIO:
     # `ModelCheckpoint` looks at its folder behind a plugin's back. Each of these wraps one of its
     # methods, in a Trainer that has this plugin.
 
-    def _around_setup(self, call: Callable[[], Any], trainer: Any, *_: Any) -> Any:
+    def _around_setup(self, call: Callable[[], object], trainer: Any, *_: object) -> object:
         kind = type(trainer.strategy)
         own = [
             name.partition("_")[0]
@@ -133,23 +133,29 @@ class CheckpointIO:
             )
         return call()
 
-    def _around__save_checkpoint(self, call: Callable[[], Any], trainer: Any, *_: Any) -> Any:
+    def _around__save_checkpoint(
+        self, call: Callable[[], object], trainer: object, *_: object
+    ) -> object:
         self._may_defer = self._async_save
         try:
             return call()
         finally:
             self._may_defer = False
 
-    def _around_file_exists(self, call: Callable[[], Any], trainer: Any, path: Location) -> Any:
+    def _around_file_exists(
+        self, call: Callable[[], object], trainer: object, path: Location
+    ) -> object:
         if os.fspath(path) in self._pending:  # or it would give that name out again
             self._wait()
         return call()
 
-    def _around__link_checkpoint(self, call: Callable[[], Any], trainer: Any, *_: Any) -> Any:
+    def _around__link_checkpoint(
+        self, call: Callable[[], object], trainer: object, *_: object
+    ) -> object:
         self._wait()  # or the link would dangle
         return call()
 
-    def _around_on_train_end(self, call: Callable[[], Any], trainer: Any, *_: Any) -> None:
+    def _around_on_train_end(self, call: Callable[[], object], trainer: Any, *_: object) -> None:
         call()
         self._wait()
         trainer.strategy.barrier()  # every rank may open the best checkpoint next

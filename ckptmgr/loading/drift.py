@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 
@@ -43,7 +42,7 @@ def drift(
     return phrases
 
 
-def _flat(settings: Mapping[Any, Any], path: str) -> Iterator[tuple[str, str]]:
+def _flat(settings: Mapping[object, object], path: str) -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{path}.{key}")
@@ -58,7 +57,7 @@ def _is_of_the_launch(path: str, key: str) -> bool:
     return bool(_OF_THE_LAUNCH.fullmatch(key.lower().replace("-", "_")))
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.tolist()
     if isinstance(value, set):

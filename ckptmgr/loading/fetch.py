@@ -280,7 +280,7 @@ def _has_room(size: int) -> bool:
     return (room := available_bytes()) is None or size + _SPARE_BYTES <= 0.9 * room
 
 
-def _plain(found: Mapping[str, Saved]) -> dict[str, tuple[Any, ...]]:
+def _plain(found: Mapping[str, Saved]) -> dict[str, tuple[object, ...]]:
     return {name: tuple(saved) for name, saved in found.items()}
 
 

@@ -52,7 +52,7 @@ class ForeignReader:
 
     def translate(
         self, reader: CheckpointReader, start: int | None, is_numbered: bool
-    ) -> tuple[dict[Any, Any], Translation]:
+    ) -> tuple[dict[object, object], Translation]:
         """On the rank that has opened it, return a checkpoint's dict in our layout.
 
         `start` is the next N, if the user gave it. `is_numbered` says that the file is a
@@ -130,7 +130,7 @@ class ForeignReader:
 
     def _translate(
         self, source: CheckpointReader, layout: Layout, warnings: list[str]
-    ) -> dict[Any, Any]:
+    ) -> dict[object, Any]:
         location, data = source.location, layout.data
         # In Lightning's files, every module's weights lie inside the one state dict.
         used = {*self._wanted.values(), EXTRAS, *(["model"] if layout.is_prefixed else [])}
@@ -186,7 +186,7 @@ class ForeignReader:
         ]
 
     def fit(
-        self, data: dict[Any, Any], translation: Translation, location: str, warnings: list[str]
+        self, data: dict[object, Any], translation: Translation, location: str, warnings: list[str]
     ) -> None:
         """Rename each module's saved keys to its live ones. Later checks refuse any mismatch."""
         warnings += translation.warnings
@@ -237,7 +237,7 @@ class ForeignReader:
 
 
 def _attribute(
-    names: Mapping[str, str], saved: Mapping[str, Any], live: Mapping[str, Any]
+    names: Mapping[str, str], saved: Mapping[str, object], live: Mapping[str, object]
 ) -> dict[str, str]:
     """Return the names below the one prefix that holds a whole module. `model` wins a tie."""
     ending = f".{next(iter(live), '')}"

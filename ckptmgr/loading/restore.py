@@ -3,17 +3,17 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 
 from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
 from ckptmgr.state.copies import average_of, start_average, watch_copies
-from ckptmgr.state.handlers.base import Handler, Mismatch, ObjectMetadata, Saved
+from ckptmgr.state.handlers.base import Handler, Mismatch, Saved
 from ckptmgr.state.handlers.in_place import InPlaceHandler
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.handlers.objects import SchedulerHandler, StatefulHandler
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.registry import FILE_KEYS, KEYWORDS, RNG, Registry, settings
 from ckptmgr.state.targets import Targets
 from ckptmgr.tree.sharded import is_sharded
@@ -52,8 +52,8 @@ class Restore:
         self._loads: dict[str, Load] = {}
         self._undos: list[Load] = []
         self._streamed: set[str] = set()
-        self._saved_settings: dict[str, Mapping[str, Any] | None] = {}
-        self._before: dict[str, dict[str, Any]] = {}
+        self._saved_settings: dict[str, Mapping[str, object] | None] = {}
+        self._before: dict[str, dict[str, object]] = {}
         self.warnings: list[str] = []
 
     def bind(self, found: Mapping[str, Saved], targets: Targets) -> dict[str, Saved]:
@@ -169,7 +169,7 @@ class Restore:
         handlers = self._registry.handlers.values()
         return [t for each in handlers if isinstance(each, ModuleHandler) for t in each.tensors()]
 
-    def _prepare(self, name: str, handler: Handler, saved: Any, about: ObjectMetadata) -> None:
+    def _prepare(self, name: str, handler: Handler, saved: object, about: ObjectMetadata) -> None:
         with self._checking(name):
             if about.get("sharded") and isinstance(handler, StatefulHandler):
                 handler.require_pattern(self._registry.is_sharded())
@@ -209,7 +209,7 @@ class Restore:
         with suppress(Exception):  # an object that has no state yet has none to lose
             self._undos.append(handler.snapshot())
 
-    def _report_settings(self, name: str, saved: Mapping[str, Any] | None) -> None:
+    def _report_settings(self, name: str, saved: Mapping[str, object] | None) -> None:
         """Warn of settings that the script changed since the run began, and the file overwrote."""
         script, before = self._registry.initial_settings[name], self._before[name]
         now = settings(self._registry.handlers[name])

@@ -33,6 +33,7 @@ from ckptmgr.state import digests, stages
 from ckptmgr.state.frozen import hash_shards
 from ckptmgr.state.handlers.base import Saved
 from ckptmgr.state.handlers.modules import ModuleHandler
+from ckptmgr.state.metadata import RankState
 from ckptmgr.state.registry import EXTRAS, Registry
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.storage import open_parent
@@ -297,19 +298,19 @@ class Resume:
             )
 
 
-def _numbered(fetch: Fetch, data: Mapping[Any, Any], size: int) -> dict[Any, Any]:
+def _numbered(fetch: Fetch, data: Mapping[Any, object], size: int) -> dict[object, Any]:
     """Return a checkpoint's dict for all ranks. Its `args` are read now, to be compared."""
     numbered = fetch.number({key: value for key, value in data.items() if key != "args"}, size)
     args = {"args": read(data["args"])} if "args" in data else {}
     return {**numbered, **args, EXTRAS: dict(numbered.get(EXTRAS) or {})}
 
 
-def _deal_states(world_size: int, found: dict[int, list[object]]) -> list[RankStates]:
+def _deal_states(world_size: int, found: dict[int, list[RankState]]) -> list[RankStates]:
     saved = next(iter(found.values()), [])
     return [for_rank(saved, rank, world_size) for rank in range(world_size)]
 
 
-def _number_in(data: Any, file: CatalogEntry, is_inside: bool) -> int:
+def _number_in(data: object, file: CatalogEntry, is_inside: bool) -> int:
     """Return a file's N."""
     in_name = names.number_of(file.name)
     number = data.get("epoch", in_name) if isinstance(data, Mapping) else None

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.state import stages
 from ckptmgr.state.handlers.base import Saved
-from ckptmgr.state.local import LOCAL, with_local
+from ckptmgr.state.local import with_local
+from ckptmgr.state.metadata import LOCAL, RankState
 from ckptmgr.state.registry import EXTRAS, FILE_KEYS, RNG, Registry
 
 
@@ -16,7 +17,7 @@ class RankStates(NamedTuple):
     rank: int
     world_size: int
     saved_by: int
-    own: Any
+    own: RankState
     """This rank's, or rank 0's if fewer ranks saved it."""
 
 
@@ -29,7 +30,7 @@ class Selection(NamedTuple):
     """What the checkpoint has, and will not be loaded."""
 
 
-def for_rank(saved: Sequence[object], rank: int, world_size: int) -> RankStates:
+def for_rank(saved: Sequence[RankState], rank: int, world_size: int) -> RankStates:
     """Return one rank's part of every rank's `saved` state."""
     own = saved[rank if rank < len(saved) else 0] if saved else {"state": {}, "about": {}}
     return RankStates(rank, world_size, len(saved), own)

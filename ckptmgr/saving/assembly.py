@@ -1,6 +1,6 @@
 """The two phases of a save that put every rank's state together, and give each rank its plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ckptmgr.saving.replicas import Fingerprints, Replica, compare, take_fingerp
 from ckptmgr.state import local, stages
 from ckptmgr.state.capture import Capture
 from ckptmgr.state.handlers.base import Saved
+from ckptmgr.state.metadata import LOCAL
 from ckptmgr.state.registry import EXTRAS, FILE_KEYS, Registry
 from ckptmgr.tree.index import SMALL_BYTES, Indexed, TensorEntry, TensorIndex, entries_in
 from ckptmgr.tree.pickling import pickle_tree
@@ -145,7 +146,7 @@ class Assembler:
         return Assembly(plan, new_plan is not None, indexed.tensors, *rest)  # type: ignore[arg-type]
 
     def _digests(self, capture: Capture, prints: Fingerprints) -> _Digests:
-        members = {name: list[object]() for name in capture.values}
+        members: dict[str, Iterable[object]] = dict.fromkeys(capture.values, ())
         members |= {
             n: [*capture.values[n], *capture.about[n].get("frozen", ())] for n in capture.modules
         }
@@ -158,7 +159,7 @@ class Assembler:
     def _rearrange(self, capture: Capture, staged: list[str]) -> None:
         values, about = capture.values, capture.about
         if own := local.set_apart(self.local_keys, values, about, self._coordinator.rank):
-            capture.own[local.LOCAL] = own
+            capture.own[LOCAL] = own
         for name in capture.optimizers:
             if name in staged:
                 local.require_plain_layout(name, values[name])
@@ -213,7 +214,7 @@ class Assembler:
         if len(layout.leaders) > 1:
             tail = partial(dict, tail())
         # A reader of format 1 would give every rank the experts of rank 0.
-        version = 2 if any(local.LOCAL in each for each in data[EXTRAS]["about"].values()) else 1
+        version = 2 if any(LOCAL in each for each in data[EXTRAS]["about"].values()) else 1
         fits = all(
             sum(each.nbytes for each in (plan.file, plan.shard) if each) <= offers[rank].room_bytes
             for rank, plan in enumerate(plans.ranks)
@@ -266,7 +267,7 @@ def _refuse_strays(indexes: list[TensorIndex], entries: Mapping[TensorEntry, obj
             )
 
 
-def _tail(data: dict[str, Any], plans: WritePlans, is_sharded: bool) -> dict[str, bytes]:
+def _tail(data: dict[str, object], plans: WritePlans, is_sharded: bool) -> dict[str, bytes]:
     if is_sharded:
         return commit_records(data, plans.stored, plans.keys)
     return {PICKLE: pickle_tree(data, plans.keys)}

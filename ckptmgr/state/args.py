@@ -13,7 +13,7 @@ from ckptmgr.tree.plain import MAX_DEPTH, settings_of, to_plain
 from ckptmgr.tree.sharded import is_a
 
 
-def record_args(args: object) -> OrderedDict[Any, Any]:
+def record_args(args: object) -> OrderedDict[object, object]:
     """Return `args` so that `["lr"]`, `.lr` and `vars()` all work after a default `torch.load`."""
     items = args if isinstance(args, Mapping) else _items_of(args)
     if not isinstance(items, Mapping):
@@ -28,11 +28,11 @@ def record_args(args: object) -> OrderedDict[Any, Any]:
     return record
 
 
-def _items_of(value: Any) -> Any:
+def _items_of(value: Any) -> object:
     return dict(value.items()) if is_a(value, "ConfigDict") else settings_of(value)
 
 
-def _clean(value: Any, secret: bool, parents: tuple[int, ...]) -> Any:
+def _clean(value: object, secret: bool, parents: tuple[int, ...]) -> Any:
     if id(value) in parents or len(parents) >= MAX_DEPTH:
         return "..."
     parents = (*parents, id(value))

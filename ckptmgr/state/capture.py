@@ -13,7 +13,7 @@ from ckptmgr.state.fsdp import is_trainable
 from ckptmgr.state.handlers.base import Handler
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
-from ckptmgr.state.local import LOCAL
+from ckptmgr.state.metadata import LOCAL, ObjectMetadata, RankState
 from ckptmgr.state.registry import EXTRAS, Registry
 from ckptmgr.tree.index import Indexed, Role, build_index
 from ckptmgr.tree.plain import tensors_in, to_plain
@@ -57,7 +57,7 @@ class Capture:
         self.whole = dict(self.values)
         """The same, with nothing left out."""
         values, about = self._take(registry.per_rank, None)
-        self.own: dict[str, Any] = {"state": values, "about": about}
+        self.own: RankState = {"state": values, "about": about}
         """This rank's own state."""
         handlers = registry.shared.items()
         self.modules = {name: h for name, h in handlers if isinstance(h, ModuleHandler)}
@@ -94,7 +94,7 @@ class Capture:
 
     def _take(
         self, handlers: Mapping[str, Handler], sharded: dict[int, ShardedTensor] | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    ) -> tuple[dict[str, Any], dict[str, ObjectMetadata]]:
         values, about, states = {}, {}, []
         for name, handler in handlers.items():
             try:

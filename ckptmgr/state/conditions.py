@@ -5,21 +5,19 @@ That is its train or eval mode, which weights are trainable, and its non-persist
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from ckptmgr.errors import join_truncated
+from ckptmgr.state.internals import change_count, own_buffers, own_parameters, unsaved_names
+from ckptmgr.state.metadata import Modes, ObjectMetadata, Sample
 from ckptmgr.state.wrappers import parts
 
-Modes = Mapping[str, bool]
-"""By prefix, `training` for the root and for each module that differs from its parent."""
-
 Parts = list[tuple[str, nn.Module]]
-Sample = tuple[torch.Size, list[float]]
 
 _SAMPLED = 16
 
@@ -72,13 +70,13 @@ class Conditions:
 
     def __init__(self, module: nn.Module) -> None:
         self._constants = {
-            key: _Constant(weakref.ref(tensor), _version(tensor), sample)
+            key: _Constant(weakref.ref(tensor), change_count(tensor), sample)
             for key, tensor in _unsaved_buffers(parts(module)).items()
             if (sample := _sample(tensor))
         }
         self._built = {key: constant.sample for key, constant in self._constants.items()}
 
-    def describe(self, module: nn.Module) -> dict[str, Any]:
+    def describe(self, module: nn.Module) -> ObjectMetadata:
         """Return them as plain data, without reading any tensor."""
         found = parts(module)
         if self._constants:
@@ -87,7 +85,7 @@ class Conditions:
                 key: constant
                 for key, constant in self._constants.items()
                 if key in now and now[key] is constant.tensor()
-                if _version(now[key]) == constant.version
+                if change_count(now[key]) == constant.version
             }
         return {
             "modes": modes_of(found),
@@ -95,7 +93,7 @@ class Conditions:
             "constants": {key: constant.sample for key, constant in self._constants.items()},
         }
 
-    def warnings(self, name: str, module: nn.Module, metadata: Mapping[str, Any]) -> list[str]:
+    def warnings(self, name: str, module: nn.Module, metadata: ObjectMetadata) -> list[str]:
         """Return a warning for each way in which a module differs from the one that was saved."""
         found, messages = parts(module), []
         was_trainable = set(metadata.get("trainable", ()))
@@ -124,7 +122,7 @@ def _weights(found: Parts, trainable: bool) -> list[str]:
     return [
         prefix + name
         for prefix, part in found
-        for name, tensor in part._parameters.items()
+        for name, tensor in own_parameters(part).items()
         if tensor is not None and tensor.requires_grad is trainable
     ]
 
@@ -133,13 +131,9 @@ def _unsaved_buffers(found: Parts) -> dict[str, torch.Tensor]:
     return {
         prefix + name: tensor
         for prefix, part in found
-        for name in sorted(part._non_persistent_buffers_set)
-        if name in part._buffers and (tensor := part._buffers[name]) is not None
+        for name in sorted(unsaved_names(part))
+        if name in own_buffers(part) and (tensor := own_buffers(part)[name]) is not None
     }
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _sample(tensor: torch.Tensor) -> Sample | None:

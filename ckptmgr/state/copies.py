@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.registry import Registry
 from ckptmgr.state.wrappers import parts, unwrap
-from ckptmgr.tree.sharded import is_sharded
+from ckptmgr.tree.sharded import PLAIN_TENSORS
 
 _SAMPLED = 8
 _MOST_SEARCHED = 20_000  # values in one object, which may be a replay buffer
@@ -100,15 +99,15 @@ def watch_copies(registry: Registry, loaded: Collection[str]) -> Callable[[], li
     return warnings
 
 
-def _unfit(average: dict[str, Any], model: dict[str, Any]) -> list[str]:
-    def form(value: Any) -> object:
+def _unfit(average: dict[str, object], model: dict[str, object]) -> list[str]:
+    def form(value: object) -> object:
         is_lazy = torch.is_tensor(value) and nn.parameter.is_lazy(value)
         return None if is_lazy else getattr(value, "shape", None)
 
     return [key for key in average if key not in model or form(average[key]) != form(model[key])]
 
 
-def _attributes(value: Any) -> list[tuple[Any, Any]]:
+def _attributes(value: object) -> list[tuple[object, object]]:
     if isinstance(value, nn.Module):
         return [*value.named_parameters(), *value.named_buffers()]
     if not (callable(value) or isinstance(value, str | ModuleType | torch.utils.data.Dataset)):
@@ -121,8 +120,8 @@ def _attributes(value: Any) -> list[tuple[Any, Any]]:
 
 def _sample(tensor: torch.Tensor) -> tuple[float, ...]:
     """Return the first values, rounded so that a copy in another precision has the same."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-    if not is_plain or is_sharded(tensor) or tensor.is_meta or not tensor.is_floating_point():
+    is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided
+    if not is_plain or tensor.is_meta or not tensor.is_floating_point():
         return ()
     if not tensor.is_contiguous() or not tensor.untyped_storage().nbytes():
         return ()

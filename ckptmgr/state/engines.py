@@ -1,7 +1,6 @@
 """Detects DeepSpeed's engine, which looks like a module but has state outside `state_dict`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -11,7 +10,7 @@ from ckptmgr.tree.sharded import is_a
 _ADVICE = "Use the engine's own save_checkpoint and load_checkpoint."
 
 
-def check_engines(objects: Mapping[str, Any]) -> list[str]:
+def check_engines(objects: Mapping[str, object]) -> list[str]:
     """Refuse what DeepSpeed has partitioned over the ranks. Return a warning for each engine."""
     engines = {name: value for name, value in objects.items() if is_a(value, "DeepSpeedEngine")}
     wrappers = (getattr(engine, "optimizer", None) for engine in engines.values())

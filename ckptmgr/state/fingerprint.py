@@ -15,7 +15,8 @@ from ckptmgr.state.digests import digest
 from ckptmgr.state.handlers.inner_optimizers import nested, state_of
 from ckptmgr.state.handlers.loaders import stateful_loader_in
 from ckptmgr.state.handlers.rng import GENERATOR_TYPES, GeneratorHandler
-from ckptmgr.state.wrappers import MODULE_INTERNALS, unwrap
+from ckptmgr.state.internals import MODULE_INTERNALS, own_children, own_tensors
+from ckptmgr.state.wrappers import unwrap
 from ckptmgr.tree.plain import is_wrapper_subclass
 from ckptmgr.tree.sharded import as_sharded, is_sharded
 
@@ -24,7 +25,7 @@ _LEAVES = (*_ATOMS, set, frozenset, torch.Tensor, np.ndarray)
 _MAX_DEPTH = 30
 
 
-def members(objects: Any) -> Iterable[tuple[Any, Any]]:
+def members(objects: object) -> Iterable[tuple[Any, object]]:
     """Return the items of a container, or else the attributes of an object."""
     if isinstance(objects, Mapping):
         return objects.items()
@@ -38,11 +39,11 @@ def members(objects: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def reachable(
-    objects: Any, inside: Callable[[Any], Iterable[tuple[Any, Any]]]
-) -> Iterator[tuple[str, Any]]:
+    objects: object, inside: Callable[[object], Iterable[tuple[object, object]]]
+) -> Iterator[tuple[str, object]]:
     """Yield each value that `inside` leads to, by its dotted path. Shallow paths come first."""
     pending = deque((str(key), value, 0) for key, value in members(objects))
-    seen: dict[int, Any] = {id(objects): objects}  # holds each, so that its id is not used again
+    seen: dict[int, object] = {id(objects): objects}  # holds each, so that its id is not used again
     while pending:
         path, value, depth = pending.popleft()
         yield path, value
@@ -51,7 +52,7 @@ def reachable(
             pending += ((f"{path}.{key}", item, depth + 1) for key, item in inside(value))
 
 
-def fingerprints(objects: Any) -> dict[str, str]:
+def fingerprints(objects: object) -> dict[str, str]:
     """Return a hash for each value, by its dotted path. Shallow paths win for shared objects."""
     found = ((path, _leaf(value)) for path, value in reachable(objects, _inside))
     return {path: leaf for path, leaf in found if leaf is not None}
@@ -73,13 +74,13 @@ def _leaf(value: Any) -> str | None:
     return None
 
 
-def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
+def _inside(value: Any) -> Iterator[tuple[object, Any]]:
     """Yield what counts as an object's state. Text does not, since paths and ids vary."""
     if isinstance(value, GENERATOR_TYPES):
         yield "state", GeneratorHandler(value).capture()
     elif isinstance(value, nn.Module):
         module = unwrap(value)
-        yield from (*module._parameters.items(), *module._buffers.items(), *module._modules.items())
+        yield from (*own_tensors(module), *own_children(module).items())
         public = (item for item in vars(module).items() if not item[0].startswith("_"))
         yield from (item for item in public if item[0] not in MODULE_INTERNALS)
     elif isinstance(value, torch.optim.Optimizer):

@@ -1,5 +1,6 @@
 """Checks that the live frozen parameters are those that a checkpoint has left out."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,14 +10,14 @@ from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.tree.sharded import is_sharded
 
 
-def hash_shards(left_out: Mapping[str, str], live: Mapping[str, Any]) -> dict[str, Hashes]:
+def hash_shards(left_out: Mapping[str, str], live: Mapping[str, object]) -> dict[str, Hashes]:
     """Hash this rank's shards of what was left out, for the ranks to `join`."""
     keys = (key for key, value in left_out.items() if value.startswith(ADDITIVE))
     return measure({key: live[key] for key in keys if is_sharded(live.get(key))}, True)
 
 
 def matching(
-    left_out: Mapping[str, str], live: Mapping[str, Any], sharded: Mapping[str, str]
+    left_out: Mapping[str, str], live: Mapping[str, object], sharded: Mapping[str, str]
 ) -> set[str]:
     """Return the keys whose live tensors have the saved digests. `sharded` are hashed already."""
     found = dict(sharded)
@@ -28,8 +29,8 @@ def matching(
 
 
 def put_back(
-    saved: Any, left_out: Mapping[str, str], live: Mapping[str, Any], sharded: Mapping[str, str]
-) -> Any:
+    saved: Any, left_out: Mapping[str, str], live: Mapping[str, object], sharded: Mapping[str, str]
+) -> object:
     """Return `saved` with the live tensors in place of those left out, if they are the same."""
     if not left_out:
         return saved
@@ -45,7 +46,6 @@ def put_back(
             "it was saved with skip_frozen on another base model, where "
             f"{join_truncated(others)} had other values. Load the same base weights before resume()"
         )
-    whole = saved.copy()
-    vars(whole).update(vars(saved))
+    whole = copy.copy(saved)
     whole.update({key: live[key] for key in left_out})
     return whole

@@ -14,10 +14,12 @@ import torch
 from torch import nn
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.state.internals import own_children, own_parameters
 from ckptmgr.tree.sharded import Box, Shard, ShardedTensor
 from ckptmgr.tree.tensors import is_flattened
 
-_FLAT = "_flat_param"
+FLAT = "_flat_param"
+"""The name under which FSDP1 registers a unit's joined parameters."""
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
@@ -56,6 +58,17 @@ class Unflattened(ShardedTensor):
         return {self.window.owner.shape} if self.span > 1 else set()
 
 
+def is_managed(module: nn.Module) -> bool:
+    """Tell whether FSDP1 or FSDP2 looks after a module's own parameters."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def views(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the plain tensors that FSDP1 leaves on a module in place of its parameters."""
+    attributes = vars(module) if is_managed(module) else {}
+    return {name: value for name, value in attributes.items() if isinstance(value, torch.Tensor)}
+
+
 def is_trainable(parameter: torch.Tensor) -> bool:
     """Tell whether a parameter requires a gradient, or did before FSDP1 flattened it."""
     owner = parameter.window.owner if isinstance(parameter, Unflattened) else parameter
@@ -66,7 +79,7 @@ def is_trainable(parameter: torch.Tensor) -> bool:
 def unflattened(module: nn.Module) -> Iterator[None]:
     """Put each parameter in its place, in its sharded form, for a moment."""
     parts = [*module.modules()] if "torch.distributed.fsdp" in sys.modules else []
-    if not any("_is_fsdp_managed_module" in vars(part) for part in parts):
+    if not any(map(is_managed, parts)):
         yield
         return
     for part in parts:
@@ -75,15 +88,15 @@ def unflattened(module: nn.Module) -> Iterator[None]:
         for hook in part._state_dict_pre_hooks.values():
             if str(getattr(hook, "__module__", "")).startswith(_FSDP2):
                 hook(part, "", False)
-    before = [(part._parameters, dict(part._parameters)) for part in parts]
+    before = [(own_parameters(part), dict(own_parameters(part))) for part in parts]
     try:
         for part in parts:
-            part._parameters.pop(_FLAT, None)
+            own_parameters(part).pop(FLAT, None)
         for handle in _handles(parts):
             _unflatten(handle)
-        shown = (tensor for part in parts for tensor in part._parameters.values())
+        shown = (tensor for part in parts for tensor in own_parameters(part).values())
         flat = {id(handle.flat_param) for handle in _handles(parts)}
-        strays = (saved[_FLAT] for _, saved in before if _FLAT in saved)
+        strays = (saved[FLAT] for _, saved in before if FLAT in saved)
         if any(map(is_flattened, shown)) or any(id(tensor) not in flat for tensor in strays):
             raise CheckpointError(
                 "This module lies inside a FullyShardedDataParallel, and holds one shard of its "
@@ -104,7 +117,7 @@ def drop_gathered(module: nn.Module) -> None:
 
 
 def _handles(parts: list[nn.Module]) -> list[Any]:
-    wrappers = (part for part in parts if "_fsdp_wrapped_module" in part._modules)
+    wrappers = (part for part in parts if "_fsdp_wrapped_module" in own_children(part))
     return [wrapper._handle for wrapper in wrappers if wrapper._handle]
 
 
@@ -121,6 +134,6 @@ def _unflatten(handle: Any) -> None:
         stub.span = handle.world_size if handle.uses_sharded_strategy else 1
         if handle._use_orig_params:
             window = window._replace(owner=flat._params[index], offset=0)
-        stub.window, home._parameters[name] = window, stub
+        stub.window, own_parameters(home)[name] = window, stub
     for name, home, _, first_name, first_home, _ in flat._shared_param_infos:
-        home._parameters[name] = first_home._parameters[first_name]
+        own_parameters(home)[name] = own_parameters(first_home)[first_name]

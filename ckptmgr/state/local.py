@@ -4,6 +4,7 @@ If they do differ, the module's entry in the file has the lowest rank's values. 
 values, and their optimizer state, are stored with each rank's own state under `local`.
 """
 
+import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,14 +12,12 @@ import torch
 import xxhash
 
 from ckptmgr.errors import CheckpointError, join_truncated
-from ckptmgr.state.handlers.base import ObjectMetadata
+from ckptmgr.state.fsdp import is_managed
 from ckptmgr.state.handlers.modules import ModuleHandler
+from ckptmgr.state.metadata import LOCAL, ObjectMetadata
 from ckptmgr.tree.plain import map_tensors, tensors_in
 from ckptmgr.tree.sharded import is_a, is_sharded
 from ckptmgr.tree.tensors import checksums, why_unsavable
-
-LOCAL = "local"
-"""The key of a rank's local values, and in an object's metadata, of their names."""
 
 LocalKey = tuple[str, str]
 """A module's name, and a key of its state."""
@@ -36,7 +35,7 @@ def ignored_keys(handler: ModuleHandler) -> set[str]:
         ids |= {*map(id, attributes.get("_ignored_params", ()))}
         for ignored in attributes.get("_ignored_modules", ()):
             ids |= {*map(id, ignored.buffers())}
-        if "_is_fsdp_managed_module" in attributes and is_a(module, "FSDPModule"):
+        if is_managed(module) and is_a(module, "FSDPModule"):
             ids |= {*map(id, module.parameters())}  # FSDP2 shards all that it does not ignore
     state = handler.live_state() if ids else {}
     return {key for key, value in state.items() if id(value) in ids and not is_sharded(value)}
@@ -75,7 +74,10 @@ def differing(digests: Mapping[int, Mapping[LocalKey, bytes]]) -> dict[LocalKey,
 
 
 def set_apart(
-    keys: Mapping[LocalKey, int], values: dict[str, Any], about: dict[str, Any], rank: int
+    keys: Mapping[LocalKey, int],
+    values: dict[str, Any],
+    about: dict[str, ObjectMetadata],
+    rank: int,
 ) -> dict[str, Any]:
     """Note which captured values are local. Take out and return those that a lower rank has too."""
     local: dict[str, Any] = {}
@@ -94,7 +96,7 @@ def set_apart(
     return local
 
 
-def require_plain_layout(name: str, value: Any) -> None:
+def require_plain_layout(name: str, value: object) -> None:
     """Raise unless an optimizer's state can be told apart by parameter."""
     if not _is_by_parameter(value):
         raise CheckpointError(
@@ -103,15 +105,14 @@ def require_plain_layout(name: str, value: Any) -> None:
         )
 
 
-def _is_by_parameter(value: Any) -> bool:
+def _is_by_parameter(value: object) -> bool:
     return isinstance(value, dict) and {"state", "param_groups"} <= value.keys()
 
 
-def with_local(value: Any, metadata: ObjectMetadata, local: Mapping[str, Any]) -> Any:
+def with_local(value: Any, metadata: ObjectMetadata, local: Mapping[str, Any]) -> object:
     """Return an object's saved value with one rank's local values in place of rank 0's."""
-    result = value.copy()
     if "names" not in metadata:
-        vars(result).update(vars(value))
+        result = copy.copy(value)
         result.update(local)
         return result
     numbers = dict(numbered(value, metadata))

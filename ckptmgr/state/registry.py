@@ -19,7 +19,7 @@ from ckptmgr.state.args import record_args
 from ckptmgr.state.elastic import ElasticLoader
 from ckptmgr.state.engines import check_engines
 from ckptmgr.state.handlers.averages import AverageHandler, ShadowsHandler, average_in, has_shadows
-from ckptmgr.state.handlers.base import Handler, Mismatch, ObjectMetadata
+from ckptmgr.state.handlers.base import Handler, Mismatch
 from ckptmgr.state.handlers.in_place import IN_PLACE_TYPES, Claims, InPlaceHandler, inside
 from ckptmgr.state.handlers.inner_optimizers import has_own_load, left_out
 from ckptmgr.state.handlers.loaders import LoaderHandler, stateful_loader_in
@@ -28,6 +28,8 @@ from ckptmgr.state.handlers.objects import ScalerHandler, SchedulerHandler, Stat
 from ckptmgr.state.handlers.optimizers import CustomOptimizerHandler, OptimizerHandler
 from ckptmgr.state.handlers.rng import GENERATOR_TYPES, GeneratorHandler, GlobalRngHandler
 from ckptmgr.state.handlers.sharded_optimizers import ShardedOptimizerHandler, is_sharded_optimizer
+from ckptmgr.state.internals import own_children
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.wrappers import unwrap
 from ckptmgr.tree.plain import is_record, map_tensors, settings_of, to_plain
 from ckptmgr.tree.sharded import is_sharded
@@ -61,11 +63,11 @@ class Registry:
         self.per_rank: dict[str, Handler] = {}
         self.objects: dict[str, Any] = {}
         """What each handler is for, without its wrappers if it is no module."""
-        self.initial_settings: dict[str, dict[str, Any]] = {RNG: {}}
+        self.initial_settings: dict[str, dict[str, object]] = {RNG: {}}
         """Each object's settings at the start of the run. A resume takes them from the file."""
         self.paths: dict[str, tuple[str, KeyPath]] = {}
         """For each object inside a container, that container's name and the way to it."""
-        self._containers: dict[str, tuple[Any, dict[str, Handler]]] = {}
+        self._containers: dict[str, tuple[object, dict[str, Handler]]] = {}
         self._has_begun = self._is_checked = False
         for name, value in keywords.items():
             if value is not None:
@@ -99,7 +101,7 @@ class Registry:
             handler.note_built()
         self._has_begun = True
 
-    def warnings(self, name: str, state: Any, metadata: ObjectMetadata) -> list[str]:
+    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
         """Return a warning for each thing that a checkpoint with this state cannot restore."""
         handler = self.handlers[name]
         found = handler.warnings(name, state, metadata)
@@ -114,7 +116,7 @@ class Registry:
         return found
 
     def check_first_save(
-        self, values: Mapping[str, Any], metadata: Mapping[str, ObjectMetadata]
+        self, values: Mapping[str, object], metadata: Mapping[str, ObjectMetadata]
     ) -> Iterator[str]:
         """Yield the warnings for what was captured, unless an earlier save has been checked."""
         is_first, self._is_checked = not self._is_checked, True
@@ -180,7 +182,7 @@ class Registry:
                 )
             self._add(name, value, into)
 
-    def _add(self, name: str, value: Any, into: dict[str, Handler]) -> None:
+    def _add(self, name: str, value: object, into: dict[str, Handler]) -> None:
         is_container = isinstance(value, (*IN_PLACE_TYPES, tuple)) or is_record(value)
         if name == "model" or not is_container or _is_stateful(value):
             self._put(name, value, self._handler_for(name, value), into)
@@ -212,7 +214,7 @@ class Registry:
         if isinstance(handler := into.get(container), InPlaceHandler):
             handler.apart = [path for path, _ in found.values()]
 
-    def _put(self, name: str, value: Any, handler: Handler, into: dict[str, Handler]) -> None:
+    def _put(self, name: str, value: object, handler: Handler, into: dict[str, Handler]) -> None:
         if name in self.objects:
             raise CheckpointError(f"Two objects have the name {name!r}. Rename one.")
         # An ElasticLoader's position is the same on every rank, so their number may change.
@@ -258,7 +260,7 @@ class Registry:
         raise _refusal(name, value)
 
 
-def settings(handler: Handler) -> dict[str, Any]:
+def settings(handler: Handler) -> dict[str, object]:
     """Return a handler's settings as plain values that compare with `==`."""
     values = {}
     for key, value in handler.settings().items():
@@ -293,13 +295,13 @@ def _has_vacancy(value: object) -> bool:
     return not items or any(item is None for item in values)
 
 
-def _only_objects(value: Any) -> bool:
+def _only_objects(value: object) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return all(map(_only_objects, value.values() if isinstance(value, Mapping) else value))
     return value is None or _needs_handler(value)
 
 
-def _joined(value: Any) -> Any:
+def _joined(value: object) -> Any:
     """Return a list or dict of modules as one module, with the keys that a `ModuleDict` has."""
     if not isinstance(value, Mapping | list | tuple) or not value:
         return value
@@ -308,7 +310,7 @@ def _joined(value: Any) -> Any:
     if not all(isinstance(child, nn.Module) for child in children.values()):
         return value
     module = nn.Module()
-    module._modules.update(children)
+    own_children(module).update(children)
     return module
 
 

@@ -4,6 +4,7 @@ A pipeline stage has some of the model's keys and optimizer's parameters. A rank
 optimizer has all the parameters, and the state of some.
 """
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -14,7 +15,9 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.state.handlers.base import Handler, Saved
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
-from ckptmgr.state.local import LOCAL, numbered
+from ckptmgr.state.internals import versions_of, with_versions
+from ckptmgr.state.local import numbered
+from ckptmgr.state.metadata import LOCAL, ObjectMetadata
 from ckptmgr.state.registry import Registry
 from ckptmgr.tree.plain import Note
 
@@ -77,20 +80,21 @@ def keyed_by_name(saved: Saved) -> Saved:
 
 def join(parts: Sequence[Saved], is_staged: bool) -> Saved:
     """Return one object's state from every rank's. Where two have a key, the first counts."""
-    value, metadata = parts[0].value, dict(parts[0].metadata)
+    value, metadata = parts[0].value, parts[0].metadata.copy()
     if not isinstance(value, dict):
         return parts[0]
     value, notes = _first_wins([part.value for part in parts]), [p.metadata["types"] for p in parts]
-    for key in ("frozen", LOCAL):
-        if found := [part.metadata[key] for part in parts if key in part.metadata]:
-            metadata[key] = _first_wins(found) if key == "frozen" else sorted(set().union(*found))
+    if frozen := [part.metadata["frozen"] for part in parts if "frozen" in part.metadata]:
+        metadata["frozen"] = _first_wins(frozen)
+    if local := {key for part in parts for key in part.metadata.get(LOCAL, ())}:
+        metadata[LOCAL] = sorted(local)
     if "names" in metadata:
         value["state"] = _first_wins([part.value["state"] for part in parts])
         if is_staged:
             notes = _join_groups(parts, value, metadata)
         value["state"] = dict(sorted(value["state"].items()))
-    elif hasattr(value, "_metadata"):
-        value._metadata = _first_wins([getattr(part.value, "_metadata", {}) for part in parts])
+    elif versions := [each for part in parts if (each := versions_of(part.value))]:
+        value = with_versions(value, _first_wins(versions))
     metadata["types"] = [*_first_wins([{note[:2]: note for note in n} for n in notes]).values()]
     return Saved(value, metadata)
 
@@ -101,9 +105,7 @@ def own_part(handler: Handler, saved: Saved, others: Collection[object]) -> Save
     if not isinstance(value, dict):
         return saved
     if "names" not in metadata:
-        part = value.copy()
-        if hasattr(value, "_metadata"):
-            part._metadata = value._metadata  # type: ignore[attr-defined]
+        part = copy.copy(value)
         for key in value.keys() & others:
             del part[key]
         frozen = {k: v for k, v in metadata.get("frozen", {}).items() if k not in others}
@@ -128,15 +130,15 @@ def own_part(handler: Handler, saved: Saved, others: Collection[object]) -> Save
         notes += _moved(of_group, "param_groups", {at: position})
     state = {n: value["state"][n] for g in groups for n in g["params"] if n in value["state"]}
     notes += [note for note in metadata["types"] if note[0][:1] != ("param_groups",)]
-    changes = {"names": names, "dtypes": dtypes, "types": notes}
+    changes: ObjectMetadata = {"names": names, "dtypes": dtypes, "types": notes}
     if [at for at, _ in picks] != [*range(last + 1)]:  # the recorded settings are rank 0's
         changes["settings"] = None
-    return Saved({**value, "state": state, "param_groups": groups}, {**metadata, **changes})
+    return Saved({**value, "state": state, "param_groups": groups}, metadata | changes)
 
 
-def _join_groups(parts: Sequence[Saved], value: Any, metadata: dict[str, Any]) -> list[list[Note]]:
+def _join_groups(parts: Sequence[Saved], value: Any, metadata: ObjectMetadata) -> list[list[Note]]:
     """Join the stages' groups that have the same position and options, and number the state."""
-    joined: dict[tuple[int, str], tuple[dict[str, Any], dict[object, tuple[Any, ...]]]] = {}
+    joined: dict[tuple[int, str], tuple[dict[str, object], dict[object, tuple[Any, ...]]]] = {}
     homes = []
     for part, about in parts:
         homes.append(list[tuple[int, str]]())

@@ -7,7 +7,9 @@ from torch import nn
 
 from ckptmgr.state.handlers.inner_optimizers import nested, state_of
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
+from ckptmgr.state.internals import change_count
 from ckptmgr.state.registry import Registry
+from ckptmgr.tree.sharded import PLAIN_TENSORS
 
 Mark = tuple[object, ...]
 
@@ -61,9 +63,12 @@ class StepWatch:
         for optimizer, weights in self._watched:
             if states := state_of(optimizer).values():
                 for state in (next(iter(states)), next(reversed(states))):
-                    values = state.values() if isinstance(state, dict) else [state]
-                    has_count = isinstance(state, dict) and "step" in state
-                    yield from map(_mark, [state["step"]] if has_count else values)
+                    if not isinstance(state, dict):
+                        yield _mark(state)
+                    elif "step" in state:
+                        yield _mark_count(state["step"])
+                    else:
+                        yield from map(_mark, state.values())
             else:  # plain SGD counts nothing, so the weights must show it
                 yield from map(_mark, weights)
 
@@ -74,12 +79,19 @@ def _ends(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [*trained[:1], *trained[-1:], *weights[-1:]]
 
 
+def _mark_count(step: object) -> Mark:
+    """Mark a step count. The usual kind takes a shortcut, since this runs at every step."""
+    if type(step) is torch.Tensor and step.is_cpu and step.ndim == 0:
+        return id(step), change_count(step), step.item()
+    return _mark(step)
+
+
 def _mark(value: object) -> Mark:
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return (value if isinstance(value, int | float) else None,)
-    mark = id(value), 0 if value.is_inference() else value._version
+    mark = id(value), change_count(value)
     # A fused step, or one through `.data`, leaves the version as it is.
-    is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout is torch.strided
+    is_plain = type(value) in PLAIN_TENSORS and value.layout is torch.strided
     if is_plain and value.is_cpu and value.is_contiguous() and value.untyped_storage().nbytes():
         return *mark, repr(value.detach().view(-1)[:_SAMPLED].tolist())
     return mark

@@ -3,7 +3,7 @@
 import torch
 
 from ckptmgr.tree.lazy import LazyTensor
-from ckptmgr.tree.sharded import ShardedTensor
+from ckptmgr.tree.sharded import PLAIN_TENSORS, ShardedTensor
 
 
 class Targets:
@@ -42,7 +42,7 @@ def can_stream(saved: object, live: object) -> bool:
     """Tell whether copying a saved tensor into a plain live one is all that a load would do."""
     return (
         isinstance(saved, LazyTensor)
-        and type(live) in (torch.Tensor, torch.nn.Parameter)
+        and type(live) in PLAIN_TENSORS
         and isinstance(live, torch.Tensor)
         and live.layout is torch.strided
         and not (live.is_meta or live.is_quantized or live.is_nested)

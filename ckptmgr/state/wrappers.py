@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
+
+from ckptmgr.state.internals import own_children
 
 T = TypeVar("T")
 
@@ -22,8 +24,6 @@ _WRAPPED_ATTRIBUTE = {
     "accelerate.optimizer.AcceleratedOptimizer": "optimizer",
     "accelerate.scheduler.AcceleratedScheduler": "scheduler",
 }
-MODULE_INTERNALS = vars(nn.Module()).keys()
-"""The attributes that every module has."""
 _wrapped_attribute_by_type: dict[type, str | None] = {}
 
 
@@ -41,7 +41,7 @@ def parts(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Return each module of a tree once, parents first, with the prefix of its bare keys."""
     found, seen = [("", root := unwrap(module))], {id(root)}
     for prefix, part in found:
-        for name, child in part._modules.items():
+        for name, child in own_children(part).items():
             if child is not None and id(inner := unwrap(child)) not in seen:
                 seen.add(id(inner))
                 found.append((f"{prefix}{name}.", inner))
@@ -55,11 +55,11 @@ def bare(module: nn.Module) -> Iterator[nn.Module]:
     Editing keys instead would mistake a child that is really called `module`.
     """
     root = unwrap(module)
-    swapped: list[tuple[Any, str, nn.Module]] = []
+    swapped: list[tuple[dict[str, nn.Module | None], str, nn.Module]] = []
     pending, seen = [root], {id(root)}
     try:
         while pending:
-            children = pending.pop()._modules
+            children = own_children(pending.pop())
             for name, child in list(children.items()):
                 if child is None:
                     continue

@@ -130,7 +130,7 @@ def read(tree: Any) -> Any:
     return fill(tree, real.__getitem__) if real else tree
 
 
-def read_each(items: Mapping[T, Any]) -> Iterator[tuple[T, Any]]:
+def read_each(items: Mapping[T, object]) -> Iterator[tuple[T, Any]]:
     """Yield the items with real tensors, holding only a few at a time."""
     for keys in batches(items, lambda key: sum(t.nbytes for t in find(items[key], LazyTensor))):
         yield from zip(keys, read([items[key] for key in keys]), strict=True)
@@ -150,6 +150,6 @@ def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
         yield batch
 
 
-def fill(tree: Any, real: Callable[[LazyTensor], object]) -> Any:
+def fill(tree: object, real: Callable[[LazyTensor], object]) -> Any:
     """Return a copy of `tree` with `real(tensor)` for each lazy tensor."""
     return walk(tree, LazyTensor, lambda _, tensor: real(tensor))

@@ -21,7 +21,7 @@ import torch
 from pydantic import BaseModel
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.tree.sharded import ShardedTensor, as_sharded, is_sharded
+from ckptmgr.tree.sharded import PLAIN_TENSORS, ShardedTensor, as_sharded, is_sharded
 from ckptmgr.tree.tensors import why_unsavable
 from ckptmgr.tree.walk import KeyPath, leaves, only_scalars, show_path, walk
 
@@ -37,7 +37,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set,
 
 
 def to_plain(
-    value: Any, name: str, sharded: dict[int, ShardedTensor] | None = None
+    value: object, name: str, sharded: dict[int, ShardedTensor] | None = None
 ) -> tuple[Any, list[Note]]:
     """Return `value` with every container copied, and the notes. Tensors are not copied.
 
@@ -57,7 +57,10 @@ def is_record(value: object) -> bool:
 
 def is_wrapper_subclass(value: object) -> bool:
     """Tell whether `value` is a tensor that is made of other tensors, as torchao's are."""
-    return hasattr(type(value), "__tensor_flatten__") and not is_sharded(value)
+    kind = type(value)
+    return (
+        kind not in PLAIN_TENSORS and hasattr(kind, "__tensor_flatten__") and not is_sharded(value)
+    )
 
 
 def describe_subclass(tensor: Any) -> dict[str, Any]:
@@ -84,7 +87,7 @@ def rebuild_subclass(inner: dict[str, Any], detail: Mapping[str, Any], live: Any
     return kind.__tensor_unflatten__(inner, context, detail["shape"], stride)
 
 
-def settings_of(value: object) -> Mapping[Any, Any] | list[Any] | None:
+def settings_of(value: object) -> Mapping[Any, object] | list[Any] | None:
     """Return the items of a config container, or None if `value` is not one."""
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
@@ -136,7 +139,7 @@ class _Converter:
             return members
         return self._other(value, path)
 
-    def _as_sharded(self, tensor: Any, path: KeyPath) -> ShardedTensor:
+    def _as_sharded(self, tensor: object, path: KeyPath) -> ShardedTensor:
         if any(placement.is_partial() for placement in getattr(tensor, "placements", ())):
             raise self._refusal(path, "it is a DTensor that has yet to be reduced")
         sharded = as_sharded(tensor)
@@ -147,14 +150,14 @@ class _Converter:
                 raise self._refusal(path, "its local tensor is not the shard that it claims to be")
         return sharded
 
-    def _subclass(self, tensor: Any, path: KeyPath) -> dict[str, Any]:
+    def _subclass(self, tensor: Any, path: KeyPath) -> dict[str, object]:
         inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
         result = self._mapping(inner, path)
         self.notes.append((path, "subclass", describe_subclass(tensor)))
         return result
 
-    def _mapping(self, value: Mapping[Any, Any], path: KeyPath) -> dict[Any, Any]:
-        result: dict[Any, Any] = {}
+    def _mapping(self, value: Mapping[Any, object], path: KeyPath) -> dict[Any, object]:
+        result: dict[object, Any] = {}
         if isinstance(value, Counter):
             result = Counter()
         elif isinstance(value, OrderedDict):
@@ -168,7 +171,7 @@ class _Converter:
             self.notes.append((path, "defaultdict", factory[0] if factory else None))
         return result
 
-    def _keys(self, keys: Iterable[Any], path: KeyPath) -> list[Any]:
+    def _keys(self, keys: Iterable[object], path: KeyPath) -> list[object]:
         result, changed = list(keys), []
         for index, key in enumerate(result):
             if type(key) is not str and (type(key) is not int or key.bit_length() > _MAX_INT_BITS):
@@ -184,7 +187,7 @@ class _Converter:
             self.notes.append((path, "keys", changed))
         return result
 
-    def _sequence(self, value: Any, path: KeyPath) -> Any:
+    def _sequence(self, value: Any, path: KeyPath) -> object:
         if only_scalars(value) and not _has_huge_int(value):
             items = list(value)
         else:
@@ -195,8 +198,8 @@ class _Converter:
             self.notes.append((path, "namedtuple", None))
         return tuple(items) if isinstance(value, tuple) else items
 
-    def _other(self, value: Any, path: KeyPath) -> Any:
-        note: tuple[str, Any]
+    def _other(self, value: object, path: KeyPath) -> object:
+        note: tuple[str, object]
         if isinstance(value, Enum):
             note = "enum", (type(value).__module__, type(value).__qualname__, value.name)
             result = to_plain(value.value, show_path(self._name, path))[0]
@@ -224,7 +227,7 @@ class _Converter:
         self.notes.append((path, note[0], note[1]))
         return result
 
-    def _numpy(self, value: Any, path: KeyPath) -> Any:
+    def _numpy(self, value: Any, path: KeyPath) -> object:
         dtype = value.dtype
         if (
             type(value).__name__ == "MaskedArray"
@@ -247,21 +250,21 @@ def _has_huge_int(values: Iterable[Any]) -> bool:
     return max(map(abs, filter(int.__instancecheck__, values)), default=0) >> _MAX_INT_BITS > 0
 
 
-def _is_key(value: Any) -> bool:
+def _is_key(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_key, value))
     return type(value) is int or type(value) in _ATOMS
 
 
-def revive(value: Any, notes: list[Note], live: Any = None) -> Any:
+def revive(value: Any, notes: list[Note], live: object = None) -> Any:
     """Undo `to_plain`. No class is imported: those that a file cannot name come from `live`."""
-    steps: dict[KeyPath, list[tuple[str, Any]]] = {}
+    steps: dict[KeyPath, list[tuple[str, object]]] = {}
     for path, kind, detail in notes:
         for depth in range(len(path) + 1):
             steps.setdefault(path[:depth], [])
         steps[path].append((kind, detail))
 
-    def visit(value: Any, live: Any, path: KeyPath) -> Any:
+    def visit(value: Any, live: object, path: KeyPath) -> Any:
         if path not in steps:
             return value
         if isinstance(value, dict):
@@ -278,7 +281,7 @@ def revive(value: Any, notes: list[Note], live: Any = None) -> Any:
     return visit(value, live, ())
 
 
-def child_of(live: Any, key: Any) -> Any:
+def child_of(live: object, key: object) -> object:
     """Return what stands at `key` in a live container, or None."""
     if isinstance(live, defaultdict) and key not in live and live.default_factory:
         return live.default_factory()
@@ -290,32 +293,32 @@ def child_of(live: Any, key: Any) -> Any:
     return items.get(key) if isinstance(items, Mapping) else None
 
 
-def _revive_array(value: Any, dtype: str, live: Any) -> Any:
+def _revive_array(value: object, dtype: str, live: object) -> object:
     return np.array(value.numpy() if isinstance(value, torch.Tensor) else value, dtype=dtype)
 
 
-def _revive_defaultdict(value: Any, factory: str, live: Any) -> Any:
+def _revive_defaultdict(value: Any, factory: str, live: object) -> object:
     return defaultdict(_FACTORIES.get(factory) or getattr(live, "default_factory", None), value)
 
 
-def _loaded_class(module: str, qualified_name: str, live: Any) -> Any:
+def _loaded_class(module: str, qualified_name: str, live: object) -> Any:
     """Return what a name stands for among the classes that the script has imported, or None."""
     if type(live).__qualname__ == qualified_name:
         return type(live)
-    kind: Any = sys.modules.get(module)
+    kind: object = sys.modules.get(module)
     for part in qualified_name.split("."):
         kind = getattr(kind, "__dict__", {}).get(part)
     return kind
 
 
-def _revive_enum(value: Any, detail: tuple[str, str, str], live: Any) -> Any:
+def _revive_enum(value: object, detail: tuple[str, str, str], live: object) -> object:
     module, qualified_name, member = detail
     kind = _loaded_class(module, qualified_name, live)
     is_enum = isinstance(kind, type) and issubclass(kind, Enum)
     return kind.__members__.get(member, value) if is_enum else value
 
 
-def _revive_keys(value: Any, changed: list[tuple[Any, list[Note]]], live: Any) -> Any:
+def _revive_keys(value: Any, changed: list[tuple[object, list[Note]]], live: object) -> object:
     example = next(iter(live), None) if isinstance(live, Mapping | set | frozenset) else None
     keys = {key: revive(key, notes, example) for key, notes in changed}
     if isinstance(value, set):
@@ -323,11 +326,11 @@ def _revive_keys(value: Any, changed: list[tuple[Any, list[Note]]], live: Any) -
     return type(value)({keys.get(key, key): item for key, item in value.items()})
 
 
-def _revive_namedtuple(value: Any, detail: None, live: Any) -> Any:
+def _revive_namedtuple(value: Any, detail: None, live: Any) -> object:
     return live._make(value) if hasattr(live, "_fields") and len(live) == len(value) else value
 
 
-def _revive_settings(value: Any, is_namespace: bool, live: Any) -> Any:
+def _revive_settings(value: Any, is_namespace: bool, live: object) -> object:
     if is_record(live) and not isinstance(live, Namespace):
         result = copy.copy(live)
         for key, item in value.items():
@@ -337,7 +340,7 @@ def _revive_settings(value: Any, is_namespace: bool, live: Any) -> Any:
     return Namespace(**value) if is_namespace else value
 
 
-_REVIVERS: dict[str, Callable[[Any, Any, Any], Any]] = {
+_REVIVERS: dict[str, Callable[[object, Any, object], object]] = {
     "array": _revive_array,
     "defaultdict": _revive_defaultdict,
     "deque": lambda value, maxlen, live: deque(value, maxlen),
@@ -353,20 +356,20 @@ _REVIVERS: dict[str, Callable[[Any, Any, Any], Any]] = {
 }
 
 
-def replace_at(value: Any, replacements: Iterable[tuple[KeyPath, Any]]) -> Any:
+def replace_at(value: object, replacements: Iterable[tuple[KeyPath, object]]) -> object:
     """Return plain data with other values at some key paths."""
     return revive(value, [(path, "replaced", item) for path, item in replacements])
 
 
-def tensors_in(value: Any, path: KeyPath = ()) -> list[tuple[KeyPath, torch.Tensor]]:
+def tensors_in(value: object, path: KeyPath = ()) -> list[tuple[KeyPath, torch.Tensor]]:
     """Return each tensor in plain data, with its key path."""
     return leaves(value, torch.Tensor, path)
 
 
 def map_tensors(
-    value: Any,
-    live: Any,
-    change: Callable[[T, Any], object],
+    value: object,
+    live: object,
+    change: Callable[[T, object], object],
     kind: type[T] = torch.Tensor,  # type: ignore[assignment]
 ) -> Any:
     """Return plain data with `change(tensor, what stands there in live)` for each tensor."""

@@ -29,7 +29,7 @@ class Unknown:
     """Stands for an object whose class was not imported, with what the file says of it."""
 
     name: str
-    arguments: tuple[Any, ...] = ()
+    arguments: tuple[object, ...] = ()
     state: Any = None
 
     def __repr__(self) -> str:
@@ -37,8 +37,8 @@ class Unknown:
 
 
 def walk(
-    tree: Any, kind: Kind[T], change: Callable[[KeyPath, T], object], path: KeyPath = ()
-) -> Any:
+    tree: object, kind: Kind[T], change: Callable[[KeyPath, T], object], path: KeyPath = ()
+) -> object:
     """Return a copy of `tree` with `change(path, value)` for each value of a kind.
 
     A container that occurs twice is copied once, so what is shared stays so.
@@ -55,7 +55,9 @@ def leaves(tree: Any, kind: Kind[T], path: KeyPath = ()) -> list[tuple[KeyPath, 
 
 def find(tree: Any, kind: Kind[T]) -> list[T]:
     """Return each value of a kind in `tree`, once."""
-    return [*{id(value): value for _, value in leaves(tree, kind)}.values()]
+    found: dict[int, T] = {}
+    walk(tree, kind, lambda _, value: found.setdefault(id(value), value))
+    return [*found.values()]
 
 
 def only_scalars(values: Iterable[object]) -> bool:
@@ -68,7 +70,9 @@ def show_path(name: str, path: KeyPath) -> str:
     return name + "".join(f"[{key!r}]" for key in path)
 
 
-def map_children(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+def map_children(
+    value: Any, change: Callable[[KeyPath, object], object], path: KeyPath = ()
+) -> Any:
     """Return a copy of a container with `change(path, child)` for each child that is no scalar."""
     kind = type(value)
     if kind in _MAPPINGS:
@@ -98,7 +102,7 @@ class _Walk:
         self._kind, self._change = kind, change
         self._copies: dict[int, object] = {}
 
-    def visit(self, path: KeyPath, value: Any) -> Any:
+    def visit(self, path: KeyPath, value: object) -> object:
         if isinstance(value, self._kind):
             return self._change(path, value)
         if id(value) not in self._copies:

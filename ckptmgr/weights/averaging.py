@@ -80,7 +80,9 @@ def average(
     return mean.result()
 
 
-def _in_folder(directory: Location, options: Mapping[str, object] | None) -> list[Any]:
+def _in_folder(
+    directory: Location, options: Mapping[str, object] | None
+) -> list[Location | CheckpointInfo]:
     folder = open_folder(directory, options)
     items = folder.items()
     found = [name for _, name in names.numbered(items)]
@@ -90,7 +92,9 @@ def _in_folder(directory: Location, options: Mapping[str, object] | None) -> lis
     return [*map(folder.locate, found)]
 
 
-def _records_of(sources: list[Any], options: Mapping[str, object] | None) -> list[Metadata | None]:
+def _records_of(
+    sources: list[Location | CheckpointInfo], options: Mapping[str, object] | None
+) -> list[Metadata | None]:
     """Return each checkpoint's metadata, with the metrics that were added since its save."""
     found = []
     for source in sources:
@@ -100,13 +104,17 @@ def _records_of(sources: list[Any], options: Mapping[str, object] | None) -> lis
     records: list[Metadata | None] = []
     for source, (_, write_id, record) in zip(sources, found, strict=True):
         # An info from a manager has the scores that were added in the mirror too.
-        listed = source.metrics if getattr(source, "write_id", None) == write_id else {}
+        listed = {}
+        if isinstance(source, CheckpointInfo) and source.write_id == write_id:
+            listed = dict(source.metrics)
         metrics = {**record.metrics, **listed, **scores.of(write_id)}
         records.append(record.model_copy(update={"metrics": metrics}))
     return records
 
 
-def _choose(given: list[Any], records: list[Metadata | None], rule: Keep) -> list[int]:
+def _choose(
+    given: list[Location | CheckpointInfo], records: list[Metadata | None], rule: Keep
+) -> list[int]:
     """Return the positions of the checkpoints to take, from oldest to newest."""
     order = list(range(len(given)))
     numbers = [number for source in given if (number := _number_of(source)) is not None]
@@ -183,7 +191,7 @@ class _Mean:
             for key, like in self._newest.items()
         }
 
-    def _check(self, values: Mapping[str, Any], location: str) -> None:
+    def _check(self, values: Mapping[str, object], location: str) -> None:
         def kind(value: Any) -> object:
             return value.shape if _is_averaged(value) else None
 

@@ -11,9 +11,9 @@ from ckptmgr.formats import CheckpointReader, keys
 from ckptmgr.formats.layouts import by_shape, is_weights, layout_of, without_count
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.state.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
-from ckptmgr.state.handlers.base import ObjectMetadata
 from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.local import LOCAL, only_rank_0s
+from ckptmgr.state.local import only_rank_0s
+from ckptmgr.state.metadata import LOCAL, ObjectMetadata
 from ckptmgr.state.registry import EXTRAS
 from ckptmgr.tree.lazy import is_tensor
 
@@ -67,7 +67,7 @@ def find_weights(
 
 def bare_weights(
     source: CheckpointReader, use_ema: bool, prefix: str | None = None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return a checkpoint's weights as lazy tensors, under the bare model's keys."""
     values, about = find_weights(source, use_ema, prefix)
     if local := about.get(LOCAL):
@@ -109,7 +109,7 @@ def handler_for(model: object) -> ModuleHandler:
     return ModuleHandler(module)
 
 
-def _average(source: CheckpointReader, data: Mapping[Any, Any]) -> Weights | None:
+def _average(source: CheckpointReader, data: Mapping[object, Any]) -> Weights | None:
     """Return a checkpoint's one moving average, under the model's keys."""
     about = (data.get(EXTRAS) or {}).get("about", {})
     found = {"model_ema": data["model_ema"]} if data.get("model_ema") else {}

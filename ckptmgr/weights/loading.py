@@ -1,6 +1,5 @@
 """Warm starts: `load_weights`, and a manager's `init_from`."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -22,7 +21,9 @@ from ckptmgr.state.frozen import hash_shards
 from ckptmgr.state.handlers.averages import Part, Shadows
 from ckptmgr.state.handlers.base import Mismatch, Saved
 from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.local import LOCAL, only_rank_0s
+from ckptmgr.state.internals import with_versions
+from ckptmgr.state.local import only_rank_0s
+from ckptmgr.state.metadata import LOCAL
 from ckptmgr.state.registry import Registry
 from ckptmgr.state.stages import held_elsewhere
 from ckptmgr.state.targets import Targets
@@ -177,7 +178,7 @@ class _WarmStart:
     def __init__(
         self,
         handlers: Mapping[str, ModuleHandler],
-        live: Mapping[str, Mapping[str, Any]],
+        live: Mapping[str, Mapping[str, object]],
         location: str,
         checks: dict[int, Callable[[torch.Tensor], object]],
     ) -> None:
@@ -202,11 +203,10 @@ class _WarmStart:
                 if not is_sharded(value) and (check := self._check(name, key, value)):
                     check(value)
             handler, live = self._handlers[name], self._live[name]
-            whole: Any = OrderedDict(live)
+            whole = with_versions(live, metadata["versions"])
             for key in live.keys() & metadata.get("supplied", ()):
                 del whole[key]
             whole.update(revive(values, metadata["types"], live))
-            whole._metadata = metadata["versions"]
             try:
                 load = handler.prepare(whole, {"modes": metadata.get("modes")})
                 if handler.is_checked():

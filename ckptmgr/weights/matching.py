@@ -1,7 +1,7 @@
 """Decides which of a file's weights go where, from names and shapes alone."""
 
 import re
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,9 +15,10 @@ from ckptmgr.formats import CheckpointReader, keys, pretrained
 from ckptmgr.secrets import mask_urls
 from ckptmgr.state.conditions import mode_at
 from ckptmgr.state.frozen import matching
-from ckptmgr.state.handlers.base import ObjectMetadata
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.handlers.packed import has_any_shape
+from ckptmgr.state.internals import Versions, versions_of, with_versions
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.tree.lazy import fill
 from ckptmgr.tree.sharded import is_sharded
 from ckptmgr.tree.unpickling import untrusted
@@ -94,7 +95,7 @@ def pick(
     needed = live.keys() if source.adapter_keys is None else source.adapter_keys
     if fitting.keys() != values.keys() or any(k not in fitting and k not in same for k in needed):
         # Like torch, take a file that records no versions for an old one.
-        versions = metadata["versions"] if hasattr(saved, "_metadata") else {}
+        versions = {} if versions_of(saved) is None else metadata["versions"]
         converted, supplied = _conversions(handler, live, values, fitting, versions)
         if converted or supplied - same:
             metadata |= {"versions": versions, "supplied": supplied - same}
@@ -137,18 +138,18 @@ def pick(
 
 def _metadata(
     source: Offered, names: Mapping[str, str], live: Mapping[str, object]
-) -> dict[str, Any]:
+) -> ObjectMetadata:
     """Return what the file records of each module, under the prefixes that the model has."""
     olds = {"": ""}
     for old, new in names.items():
         while new:
             old, new = old.rpartition(".")[0], new.rpartition(".")[0]
             olds[new] = old
-    recorded = getattr(source.values, "_metadata", None) or {}
+    recorded = versions_of(source.values) or {}
     versions = {new: recorded[old] for new, old in olds.items() if old in recorded}
-    metadata = {
+    metadata: ObjectMetadata = {
         "types": source.about.get("types", []),
-        "versions": {**getattr(live, "_metadata", {}), **versions},
+        "versions": {**(versions_of(live) or {}), **versions},
     }
     if modes := source.about.get("modes"):
         metadata["modes"] = {
@@ -159,11 +160,11 @@ def _metadata(
 
 def _conversions(
     handler: ModuleHandler,
-    live: Mapping[str, Any],
-    values: Mapping[str, Any],
-    fitting: Mapping[str, Any],
-    versions: Mapping[str, Any],
-) -> tuple[dict[str, Any], set[str]]:
+    live: Mapping[str, object],
+    values: Mapping[str, object],
+    fitting: Mapping[str, object],
+    versions: Versions,
+) -> tuple[dict[str, object], set[str]]:
     """Return the values that only the model's load hooks can use, and the keys that they supply."""
     known = {key: value for key, value in values.items() if not find(value, Unknown)}
     right_shapes = {key: known[key] for key in known if key in fitting or key not in live}
@@ -171,8 +172,7 @@ def _conversions(
         blanks = fill(
             offered, lambda t: torch.zeros((), dtype=t.dtype, device="cpu").expand(t.shape)
         )
-        trial: Any = OrderedDict(blanks)
-        trial._metadata = versions
+        trial = with_versions(blanks, versions)
         if (left := handler.left_over(trial)) and offered.keys() >= set(left[1]):
             missing, unexpected = map(set, left)
             # A default for one key does not make up for a layer that is missing.
@@ -184,7 +184,7 @@ def _conversions(
 
 
 def _names(
-    saved: Mapping[str, Any], live: Mapping[str, Any], options: WeightOptions, location: str
+    saved: Mapping[str, object], live: Mapping[str, object], options: WeightOptions, location: str
 ) -> dict[str, str]:
     """Return the model's key for each of the file's that `prefix` selects."""
     names = keys.selected(keys.unwrapped(saved, live), options.prefix, location)
@@ -221,8 +221,8 @@ def _shape(value: object) -> tuple[int, ...]:
 
 
 def _suggest(
-    values: Mapping[str, Any],
-    live: Mapping[str, Any],
+    values: Mapping[str, object],
+    live: Mapping[str, object],
     report: WeightsReport,
     options: WeightOptions,
 ) -> str:

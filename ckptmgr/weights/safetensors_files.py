@@ -153,7 +153,7 @@ def _as_json(value: object) -> object:
     return list(value) if isinstance(value, set) else str(value)
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> object:
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     if len(text) <= _MOST_LITERAL_CHARACTERS and text != "...":

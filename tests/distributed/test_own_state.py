@@ -166,6 +166,23 @@ def test_stages_share_a_checkpoint_that_resumes_under_another_split_or_none(tmp_
         whole.assert_is_trained()
 
 
+def test_a_checkpoint_of_stages_records_the_version_of_each_stages_modules(tmp_path):
+    launch(save_stages, tmp_path)
+    for mode in MODES:
+        model, seen = Stage([0, 1]).model, []
+        for block in model.values():
+            block.register_load_state_dict_pre_hook(
+                lambda _module, _state, _prefix, recorded, *_, seen=seen: seen.append(recorded)
+            )
+        CheckpointManager(tmp_path / mode, model=model).resume()
+        assert {recorded.get("version") for recorded in seen} == {1}
+
+
+def save_stages(rank, root):
+    for mode, policy in MODES.items():
+        CheckpointManager(root / mode, model=Stage([rank]).model, **policy).save(0)
+
+
 def stages_with_their_own_rates(rank, root):
     said, lr = collect_warnings(), [0.01, 0.5][rank]
     first, second = Stage([rank], lr=lr), Stage([rank], seed=10, lr=lr)

@@ -141,3 +141,12 @@ def test_nothing_is_committed_if_the_previous_file_changes_under_the_copy(s3):
         with pytest.raises(StorageError, match="previous was replaced"):
             upload.commit(replace=False)
     assert "next" not in folder.sizes()
+
+
+def test_a_model_whose_state_dict_is_a_plain_dict_resumes(tmp_path):
+    saved, resumed = Tuning(), Tuning(adapter_seed=1)
+    for model in (saved.model, resumed.model):
+        model.state_dict = lambda own=model.state_dict, **options: dict(own(**options))
+    CheckpointManager(tmp_path, model=saved.model, skip_frozen=True).save(0)
+    CheckpointManager(tmp_path, model=resumed.model).resume()
+    assert_same(resumed.model.state_dict(), saved.model.state_dict())

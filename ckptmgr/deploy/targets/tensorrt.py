@@ -108,7 +108,7 @@ class _Context(Runner):
             if self._engine.get_tensor_dtype(name).itemsize != dtype.itemsize:
                 raise RuntimeError(f"the engine's {name} is not {dtype}")
 
-    def _need(self, result: Any) -> Any:
+    def _need(self, result: object) -> Any:
         if result is None or result is False:
             raise RuntimeError(f"TensorRT failed: {' '.join(self._errors[-3:])}")
         return result

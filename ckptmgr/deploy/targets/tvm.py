@@ -82,27 +82,27 @@ def _convert(graph: Path, shapes: Shapes | None, path: Path, device: torch.devic
     return str(_target(device))
 
 
-def _device(device: torch.device) -> Any:
+def _device(device: torch.device) -> object:
     import tvm
 
     return tvm.device(device.type, device.index or 0)
 
 
-def _target(device: torch.device) -> Any:
+def _target(device: torch.device) -> object:
     from tvm.target import Target
 
     # Plain LLVM leaves out this machine's vector extensions, which a server may lack.
     return Target("llvm") if device.type == "cpu" else Target.from_device(_device(device))
 
 
-def _compile(module: Any, device: torch.device) -> Any:
+def _compile(module: object, device: torch.device) -> Any:
     import tvm
 
     return tvm.compile(module, _target(device))
 
 
 class _Machine(Runner):
-    def __init__(self, library: Any, parameters: list[Any], entry: Entry) -> None:
+    def __init__(self, library: object, parameters: list[object], entry: Entry) -> None:
         import tvm.relax
 
         super().__init__(entry, torch.device(entry["device"]))

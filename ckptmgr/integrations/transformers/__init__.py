@@ -96,7 +96,7 @@ def _refuse_settings(trainer: Trainer) -> None:
         raise CheckpointError(f"Cannot manage this Trainer: {reason}.")
 
 
-def _defaults(trainer: Trainer) -> dict[str, Any]:
+def _defaults(trainer: Trainer) -> dict[str, object]:
     parts = trainer.model.modules() if trainer.model else ()
     is_peft = any(getattr(part, "peft_config", None) for part in parts)
     return {
@@ -106,7 +106,7 @@ def _defaults(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _keep(trainer: Trainer, directory: Location, given: Any) -> Retention:
+def _keep(trainer: Trainer, directory: Location, given: object) -> Retention:
     """Return the script's rules or else `save_total_limit`, with the best checkpoint added."""
     args, metric = trainer.args, best_metric(trainer)
     if given is None:

@@ -81,7 +81,7 @@ class Hooks:
         trial: object = None,
         *args: object,
         **kwargs: object,
-    ) -> Any:
+    ) -> object:
         if trial is not None:
             raise CheckpointError(
                 "The trials of a hyperparameter search would resume one another. Search with a "
@@ -90,11 +90,13 @@ class Hooks:
         self._source = resume_from_checkpoint
         return own(None, None, *args, **kwargs) if args else own(**kwargs)
 
-    def set_initial_training_values(self, own: Method, args: Any, dataloader: Any) -> Any:
+    def set_initial_training_values(self, own: Method, args: object, dataloader: object) -> object:
         self._loader = dataloader
         return own(args, dataloader)
 
-    def _init_training_state(self, own: Method, max_steps: int, per_epoch: int, *rest: Any) -> Any:
+    def _init_training_state(
+        self, own: Method, max_steps: int, per_epoch: int, *rest: object
+    ) -> object:
         """Resume, and return the epoch to begin with and how many of its batches to skip.
 
         Trainer asks for those before it builds the optimizer, so that is done here, ahead of time.
@@ -122,7 +124,7 @@ class Hooks:
             return progress.epoch + 1, 0
         return progress.epoch, progress.batches
 
-    def _prepare_for_training(self, own: Method, *args: Any) -> Any:
+    def _prepare_for_training(self, own: Method, *args: object) -> object:
         return self._prepared or own(*args)
 
     def _run_epoch(self, own: Method, **kwargs: Any) -> None:
@@ -144,14 +146,14 @@ class Hooks:
         own(**kwargs)
         self._streams = None
 
-    def get_resumed_dataloader(self, own: Method, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, own: Method, dataloader: object, num_batches: int) -> object:
         if self._is_over():
             return []
         if self._replays:
             return ResumedLoader(partial(own, dataloader), self._progress)
         return own(dataloader, num_batches)
 
-    def get_batch_samples(self, own: Method, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, own: Method, *args: object, **kwargs: object) -> object:
         progress, streams = self._progress, host_streams()
         result = own(*args, **kwargs)
         if count := len(result[0]):
@@ -164,7 +166,7 @@ class Hooks:
         if self._streams is not None and not self._replays:
             set_host_streams(self._streams)
 
-    def _maybe_log_save_evaluate(self, own: Method, *args: Any, **kwargs: Any) -> None:
+    def _maybe_log_save_evaluate(self, own: Method, *args: object, **kwargs: object) -> None:
         """Trainer calls this after every step, and once more at the end of an epoch."""
         trainer, progress, manager = self._trainer, self._progress, self._manager
         if manager.should_stop:  # the next launch ends the epoch, if it was due to end
@@ -183,7 +185,7 @@ class Hooks:
         if manager.should_stop:
             trainer.control.should_training_stop = True
 
-    def _evaluate(self, own: Method, *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(self, own: Method, *args: object, **kwargs: object) -> object:
         if kwargs.get("skip_scheduler") and self._streams is not None:
             return {}  # the first launch has done `eval_on_start`, and callbacks have counted it
         metrics = own(*args, **kwargs)
@@ -193,7 +195,7 @@ class Hooks:
     def _save_checkpoint(self, own: Method, model: object, trial: object = None) -> None:
         self._save(is_due=True)
 
-    def _finalize_training(self, own: Method, *args: Any) -> Any:
+    def _finalize_training(self, own: Method, *args: object) -> object:
         trainer, manager, state = self._trainer, self._manager, self._trainer.state
         manager.wait()
         self._loader = self._prepared = None

@@ -133,7 +133,7 @@ class TrainerManager(CheckpointManager):
         ]
         load_weights(model, location, ignore_missing=frozen, storage_options=options)
 
-    def _build(self, progress: Progress, rank_progress: RankProgress, **objects: Any) -> None:
+    def _build(self, progress: Progress, rank_progress: RankProgress, **objects: object) -> None:
         keywords, state = {**self._keywords, **objects}, dict[str, object]({_STATE: progress})
         if getattr(self._trainer.args, "sync_ref_model", False):  # TRL then updates that too
             state["ref_model"] = getattr(self._trainer, "ref_model", None) or {}
@@ -189,6 +189,6 @@ class TrainerManager(CheckpointManager):
             log.warning("Passing over %s: it has no trainer_state.json.", location)
         return None
 
-    def _options_for(self, location: Location) -> Mapping[str, Any]:
+    def _options_for(self, location: Location) -> Mapping[str, object]:
         places = [self._directory_given, self._keywords.get("mirror")]
         return options_for(location, places, self._keywords.get("storage_options"))

@@ -109,7 +109,7 @@ class RankProgress:
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         vars(self).update(state)
 
 
@@ -125,7 +125,7 @@ class ResumedLoader:
         self._progress, self._earlier = progress, progress.batches - progress.last_step_batches
         self._loader = skip(max(self._earlier - 1, 0))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[object]:

@@ -13,10 +13,12 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.state.handlers.base import Mismatch, ObjectMetadata, own_copy
+from ckptmgr.state.handlers.base import Mismatch, own_copy
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.handlers.objects import StatefulHandler
-from ckptmgr.state.wrappers import MODULE_INTERNALS, bare, unwrap
+from ckptmgr.state.internals import MODULE_INTERNALS, own_buffers, own_children
+from ckptmgr.state.metadata import ObjectMetadata
+from ckptmgr.state.wrappers import bare, unwrap
 from ckptmgr.tree.sharded import is_sharded
 
 SHADOWS = "shadow_params"
@@ -30,7 +32,7 @@ class Shadows(nn.Module):
     def __init__(self, tensors: Sequence[torch.Tensor], names: list[list[str]]) -> None:
         super().__init__()
         pairs = zip(tensors, names, strict=True)
-        self._buffers.update({key: tensor for tensor, keys in pairs for key in keys})
+        own_buffers(self).update({key: tensor for tensor, keys in pairs for key in keys})
 
     def require_whole(self) -> None:
         """Raise if this rank has only a part of them."""
@@ -46,7 +48,7 @@ class Part(nn.Module):
 
     def __init__(self, prefix: str, average: nn.Module) -> None:
         super().__init__()
-        self._modules[prefix.removesuffix(".")] = average
+        own_children(self)[prefix.removesuffix(".")] = average
 
 
 class AverageHandler(ModuleHandler):
@@ -60,13 +62,13 @@ class AverageHandler(ModuleHandler):
         module: nn.Module = getattr(self._wrapper, self._attribute)  # a warm-up may replace it
         return module
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"counters": self._counters()}
+    def describe(self) -> ObjectMetadata:
+        return {**super().describe(), "counters": self._counters()}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {k: v for k, v in self._counters().items() if not isinstance(v, torch.Tensor)}
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         load_weights = super().prepare(saved, metadata)
         load_counters = self._counter_loader(metadata.get("counters", {}))
         return lambda: (load_weights(), load_counters())
@@ -75,7 +77,9 @@ class AverageHandler(ModuleHandler):
         weights, counters = super().snapshot(), self._counter_loader(self._counters(), copy=True)
         return lambda: (weights(), counters())
 
-    def _counter_loader(self, saved: Mapping[str, Any], copy: bool = False) -> Callable[[], None]:
+    def _counter_loader(
+        self, saved: Mapping[str, object], copy: bool = False
+    ) -> Callable[[], None]:
         live = self._counters()
         counters = {name: saved[name] for name in saved if hasattr(self._wrapper, name)}
         counters = own_copy(counters, [], None if copy else live)
@@ -90,8 +94,11 @@ class AverageHandler(ModuleHandler):
         return load
 
     def _counters(self) -> dict[str, Any]:
-        attributes = vars(self._wrapper)
-        found = {**attributes, **attributes.get("_buffers", {})}
+        wrapper = self._wrapper
+        found = {
+            **vars(wrapper),
+            **(own_buffers(wrapper) if isinstance(wrapper, nn.Module) else {}),
+        }
         kinds = (int, float, np.number, torch.Tensor)
         return {
             k: v for k, v in found.items() if isinstance(v, kinds) and k not in MODULE_INTERNALS
@@ -101,7 +108,7 @@ class AverageHandler(ModuleHandler):
 class ShadowsHandler(StatefulHandler):
     """An average that is a list. Its own load may take a list of any length and shapes."""
 
-    def __init__(self, target: Any, model: object) -> None:
+    def __init__(self, target: object, model: object) -> None:
         super().__init__(target)
         self._model = model
         self._names: list[list[str]] | None = None
@@ -109,10 +116,10 @@ class ShadowsHandler(StatefulHandler):
     def note_built(self) -> None:
         self._names = _shadow_names(self._target, self._model)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         return {"shadows": self._names}
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         if not isinstance(saved, Mapping) or not isinstance(saved.get(SHADOWS), list | tuple):
             raise Mismatch(f"the file has no list of {SHADOWS}")
         found, live = saved[SHADOWS], getattr(self._target, SHADOWS)
@@ -169,7 +176,7 @@ def copy_in(average: object, model: object, *, is_sure: bool) -> nn.Module | Non
     return given if is_sure and isinstance(given, nn.Module) else None
 
 
-def follows(average: Any, model: nn.Module) -> bool | None:
+def follows(average: object, model: nn.Module) -> bool | None:
     """Tell whether an average refers to this model. None if it refers to no model."""
     if references := getattr(average, "_params_refs", None):
         held = {id(reference()) for reference in references}
@@ -180,7 +187,7 @@ def follows(average: Any, model: nn.Module) -> bool | None:
     return held <= set(map(id, model.parameters()))
 
 
-def _shadow_names(average: Any, model: object) -> list[list[str]] | None:
+def _shadow_names(average: object, model: object) -> list[list[str]] | None:
     """Return the keys that `model` has for each parameter in the list. Tied ones have several."""
     if not isinstance(model, nn.Module) or follows(average, model) is False:
         return None

@@ -1,21 +1,19 @@
 """What every kind of registered object has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.targets import Targets
 from ckptmgr.tree.lazy import LazyTensor
 from ckptmgr.tree.plain import Note, map_tensors, revive, to_plain
 from ckptmgr.tree.sharded import Shard, ShardedTensor, as_sharded, distributed_like, is_sharded
 from ckptmgr.tree.walk import find
-
-ObjectMetadata = Mapping[str, Any]
-"""What a file records of an object beside its value. Empty in a file from another writer."""
 
 
 class Saved(NamedTuple):
@@ -46,10 +44,10 @@ class Handler(ABC):
         """Return the object's state, without changing the object."""
 
     @abstractmethod
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         """Raise `Mismatch` if `saved` does not fit. Otherwise return the function that loads it."""
 
-    def bind(self, saved: Any, metadata: ObjectMetadata, targets: Targets) -> Any:
+    def bind(self, saved: object, metadata: ObjectMetadata, targets: Targets) -> object:
         """Return `saved` with each lazy tensor replaced by its target on this rank, if it has one.
 
         A lone process that can hold the whole checkpoint skips this step. `Targets.stream` returns
@@ -77,15 +75,15 @@ class Handler(ABC):
     def check(self, captured: Any) -> None:  # noqa: B027
         """Raise `Mismatch` if the next launch would refuse this state. Load and copy nothing."""
 
-    def warnings(self, name: str, state: Any, metadata: ObjectMetadata) -> list[str]:
+    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
         """Return a warning for each thing that a checkpoint with this state cannot restore."""
         return []
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         """Return what `prepare` will want to find in `metadata`."""
         return {}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         """Return the values that a script chooses and a load overwrites."""
         return {}
 

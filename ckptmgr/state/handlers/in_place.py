@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptmgr.state.handlers.base import Handler, Mismatch, ObjectMetadata, bind_shards, own_copy
+from ckptmgr.state.handlers.base import Handler, Mismatch, bind_shards, own_copy
 from ckptmgr.state.handlers.packed import fill
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.targets import Targets, can_stream
 from ckptmgr.tree.lazy import LazyTensor
 from ckptmgr.tree.plain import MAX_DEPTH, is_record, is_wrapper_subclass, settings_of
@@ -50,7 +51,7 @@ class Claims:
         self._storages = {_storage_of(tensor) for tensor in restored}
         self._written: dict[object, object] = {}  # holds each, so that its id is not used again
 
-    def claim(self, live: Any) -> bool:
+    def claim(self, live: object) -> bool:
         """Tell whether `live` is still free to be written, and note that it no longer is."""
         key: object = id(live)
         if isinstance(live, torch.Tensor) and (storage := _storage_of(live)) is not None:
@@ -69,7 +70,7 @@ class InPlaceHandler(Handler):
         self._target, self._claims = target, claims
         self.apart: Collection[KeyPath] = ()
         """The paths of the objects in it that have their own handlers. `None` is saved there."""
-        self._built: dict[KeyPath, set[Any]] = {}
+        self._built: dict[KeyPath, set[object]] = {}
         self._removed: set[str] = set()
 
     def note_built(self) -> None:
@@ -79,7 +80,7 @@ class InPlaceHandler(Handler):
     def capture(self) -> Any:
         return reduce(_without, self.apart, self._target)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         """Name the script's keys that the run has removed, to tell them from keys that are new."""
         removed = set(self._removed)
         for path, keys in self._built.items():
@@ -91,7 +92,7 @@ class InPlaceHandler(Handler):
         found = inside(self.capture(), torch.is_tensor)
         return [(".".join(map(str, path)), tensor) for path, tensor in found]
 
-    def bind(self, saved: Any, metadata: ObjectMetadata, targets: Targets) -> Any:
+    def bind(self, saved: object, metadata: ObjectMetadata, targets: Targets) -> Any:
         arrays = {path for path, kind, _ in metadata.get("types", []) if kind == "array"}
 
         def target(path: KeyPath, value: LazyTensor) -> object:
@@ -103,7 +104,7 @@ class InPlaceHandler(Handler):
 
         return walk(saved, LazyTensor, target)
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         target = self.capture()
         value = own_copy(saved, metadata.get("types", []), target)
         if not (_fits(target, value) or (isinstance(target, tuple) and isinstance(value, tuple))):
@@ -125,7 +126,7 @@ class InPlaceHandler(Handler):
 
         return load
 
-    def _gained(self, value: Any, metadata: ObjectMetadata) -> Iterator[KeyPath]:
+    def _gained(self, value: object, metadata: ObjectMetadata) -> Iterator[KeyPath]:
         """Yield the keys that the script has and the saved run never had."""
         if "removed" not in metadata:  # the file cannot tell
             return
@@ -142,7 +143,7 @@ class InPlaceHandler(Handler):
                     if not (has_others and str(key)[:1].isdigit())
                 )
 
-    def _restored(self, live: Any, value: Any) -> Any:
+    def _restored(self, live: Any, value: object) -> object:
         """Restore `value` into `live` and return `live`. If it does not fit, return `value`."""
         if live is value:
             return live
@@ -157,7 +158,7 @@ class InPlaceHandler(Handler):
         self._write(live, value)
         return live
 
-    def _write(self, live: Any, value: Any) -> None:
+    def _write(self, live: object, value: Any) -> None:
         if isinstance(live, torch.Tensor):
             fill(live, value)
         elif isinstance(live, np.ndarray):
@@ -181,7 +182,10 @@ class InPlaceHandler(Handler):
 
 
 def inside(
-    value: Any, is_wanted: Callable[[Any], bool], path: KeyPath = (), parents: tuple[int, ...] = ()
+    value: object,
+    is_wanted: Callable[[object], bool],
+    path: KeyPath = (),
+    parents: tuple[int, ...] = (),
 ) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the wanted values inside containers and dataclasses: the live ones, not copies."""
     if is_wanted(value):
@@ -194,17 +198,17 @@ def inside(
             yield from inside(item, is_wanted, (*path, key), (*parents, id(value)))
 
 
-def _child(value: Any, key: Any) -> Any:
+def _child(value: object, key: object) -> object:
     if isinstance(value, list | tuple | deque):
         return value[key] if isinstance(key, int) and key < len(value) else None
     return (value if isinstance(value, Mapping) else _items(value)).get(key)
 
 
-def _keys(value: Mapping[Any, Any] | Namespace) -> KeysView[Any]:
+def _keys(value: Mapping[object, object] | Namespace) -> KeysView[object]:
     return (vars(value) if isinstance(value, Namespace) else value).keys()
 
 
-def _items(value: Any) -> dict[Any, Any]:
+def _items(value: object) -> dict[Any, object]:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple | deque):
@@ -213,14 +217,14 @@ def _items(value: Any) -> dict[Any, Any]:
     return dict(settings_of(value) or {}) if is_fields else {}
 
 
-def _set(container: Any, key: Any, item: Any) -> None:
+def _set(container: object, key: Any, item: object) -> None:
     if isinstance(container, MutableMapping | list | deque):
         container[key] = item
     else:
         object.__setattr__(container, key, item)  # it may be frozen
 
 
-def _drop_others(live: Any, new: Mapping[Any, Any]) -> None:
+def _drop_others(live: object, new: Mapping[object, object]) -> None:
     if isinstance(live, MutableMapping | list | deque):
         live.clear()
     else:
@@ -228,11 +232,11 @@ def _drop_others(live: Any, new: Mapping[Any, Any]) -> None:
             del vars(live)[key]
 
 
-def _like(pattern: Any, items: Iterable[Any]) -> Any:
+def _like(pattern: object, items: Iterable[object]) -> object:
     return pattern._make(items) if hasattr(pattern, "_make") else tuple(items)
 
 
-def _changed(container: Any, key: Any, item: Any) -> Any:
+def _changed(container: object, key: Any, item: object) -> object:
     """Return a copy of a container with another item at one key."""
     if isinstance(container, tuple):
         return _like(container, (_items(container) | {key: item}).values())
@@ -243,17 +247,17 @@ def _changed(container: Any, key: Any, item: Any) -> Any:
     return result
 
 
-def _copy_of(mapping: Mapping[Any, Any]) -> Any:
+def _copy_of(mapping: Mapping[object, object]) -> object:
     return copy.copy(mapping) if isinstance(mapping, dict) else dict(mapping)
 
 
-def _without(container: Any, path: KeyPath) -> Any:
+def _without(container: object, path: KeyPath) -> object:
     if not path:
         return None
     return _changed(container, path[0], _without(_child(container, path[0]), path[1:]))
 
 
-def _with(value: Any, live: Any, path: KeyPath) -> Any:
+def _with(value: object, live: object, path: KeyPath) -> object:
     """Return `value` with what `live` has at a path."""
     if not path or not (
         _fits(live, value) or (isinstance(live, tuple) and isinstance(value, tuple))
@@ -280,7 +284,7 @@ def _summary(value: Any) -> str:
     return f"a {type(value).__name__}" + (f" of shape {tuple(value.shape)}" if is_array else "")
 
 
-def _fits(live: Any, value: Any) -> bool:
+def _fits(live: object, value: object) -> bool:
     for kind in (torch.Tensor, np.ndarray):
         if isinstance(live, kind):
             return isinstance(value, kind) and live.shape == value.shape
@@ -290,7 +294,7 @@ def _fits(live: Any, value: Any) -> bool:
     return any(isinstance(live, kind) and isinstance(value, kind) for kind in kinds)
 
 
-def _equal(live: Any, value: Any) -> bool:
+def _equal(live: object, value: Any) -> bool:
     if isinstance(live, torch.Tensor | np.ndarray) or isinstance(value, torch.Tensor | np.ndarray):
         return _fits(live, value) and bool((live == value).all())
     if (first := _items(live)) and (second := _items(value)):

@@ -57,7 +57,7 @@ def _tensor_count(*optimizers: object) -> int:
     return len({id(tensor) for _, tensor in tensors_in(states)})
 
 
-def state_of(optimizer: object) -> dict[Any, Any]:
+def state_of(optimizer: object) -> dict[object, object]:
     """Return an optimizer's own state. A wrapper may have none."""
     state = getattr(optimizer, "state", None)
     return state if isinstance(state, dict) else {}

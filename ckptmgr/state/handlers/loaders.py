@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ckptmgr.state.handlers.base import Handler, Mismatch, ObjectMetadata, own_copy
+from ckptmgr.state.handlers.base import Handler, Mismatch, own_copy
+from ckptmgr.state.metadata import ObjectMetadata
 
 
 def stateful_loader_in(value: object) -> Any:
@@ -39,7 +40,7 @@ class _Replayable:
         self.drawn_from: torch.Tensor | None = None
         self.to_replay: torch.Tensor | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(vars(self).get("_sampler"), name)
 
     def __len__(self) -> int:
@@ -74,29 +75,30 @@ class LoaderHandler(Handler):
                 _rewind(loader)  # its workers have drawn an order that nobody noted
         self._sampler = sampler if isinstance(sampler, _Replayable) else None
         self._loaded: Any = {}
-        self._next_state: Any = None
+        self._next_state: object = None
         self._has_ended = False
-        self._resumed_pass: tuple[Any, int] | None = None
+        self._resumed_pass: tuple[object, int] | None = None
 
     def capture(self) -> Any:
         # Any other wrapper may have state that changes while its loader stands still.
         is_idle = isinstance(self._given, DataLoader) and not self._has_moved()
         return self._loaded if is_idle else self._given.state_dict()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         loader, length, ended = self._loader, self._length(), self._has_ended
         if self._has_moved():
             ended = loader._iterator._num_yielded == length
             ended = self._given.end_of_dataloader if self._reads_ahead else ended
-        return {
+        metadata: ObjectMetadata = {
             "workers": loader.num_workers,
             "batches": length,
             "ended": ended,
             "drawn_from": self._sampler.drawn_from if self._sampler is not None else None,
             "generators": [generator.get_state() for generator in self._generators()],
-        } | ({"epoch": self._epoch()} if self._reads_ahead else {})
+        }
+        return {**metadata, "epoch": self._epoch()} if self._reads_ahead else metadata
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         loader, here = self._loader, self.describe()
         is_stock = isinstance(saved, Mapping) and (not saved or "_iterator_finished" in saved)
         if self.checked and not is_stock:
@@ -129,7 +131,7 @@ class LoaderHandler(Handler):
 
         return load
 
-    def _resume_pass(self) -> Any:
+    def _resume_pass(self) -> object:
         loader = self._loader
         del loader._get_iterator
         streams = [(generator, generator.get_state()) for generator in self._generators()]
@@ -188,7 +190,7 @@ class LoaderHandler(Handler):
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
 
-def _sampler_owner(owner: Any) -> Any:
+def _sampler_owner(owner: object) -> Any:
     """Return the loader, or its innermost batch sampler that draws on a sampler."""
     inner = getattr(owner, "batch_sampler", None)
     found = None if inner is None else _sampler_owner(inner)

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,7 +12,15 @@ from torch.nn.parameter import is_lazy
 
 from ckptmgr.errors import join_truncated
 from ckptmgr.state.handlers.base import Mismatch
-from ckptmgr.state.wrappers import MODULE_INTERNALS
+from ckptmgr.state.internals import (
+    MODULE_INTERNALS,
+    has_load_hooks,
+    key_loader,
+    own_parameters,
+    own_tensors,
+    versions_of,
+    with_versions,
+)
 from ckptmgr.tree.plain import is_wrapper_subclass
 
 _ASSIGN = "assign_to_params_buffers"
@@ -27,12 +34,11 @@ def slots(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _reads_saved_values(part: nn.Module) -> bool:
     kind = type(part)
-    return bool(
-        part._load_state_dict_pre_hooks
-        or part._load_state_dict_post_hooks
+    return (
+        has_load_hooks(part)
         or kind.load_state_dict is not nn.Module.load_state_dict
         or "load_state_dict" in vars(part)
-        or not kind._load_from_state_dict.__module__.startswith("torch.nn.modules.")
+        or not key_loader(kind).__module__.startswith("torch.nn.modules.")
     )
 
 
@@ -48,7 +54,7 @@ def plainly_copied(module: nn.Module) -> set[int]:
     """Return the ids of the tensors whose saved values no load hook or override will look at."""
     if _reads_saved_values(module):
         return set()
-    found = {*map(id, module._parameters.values()), *map(id, module._buffers.values())}
+    found = {id(tensor) for _, tensor in own_tensors(module)}
     return found.union(*map(plainly_copied, module.children()))
 
 
@@ -62,19 +68,18 @@ def check_loadable(module: nn.Module, keys: Iterable[str]) -> None:
         )
 
 
-def to_load(saved: Mapping[str, Any]) -> Any:
+def to_load(saved: Mapping[str, object]) -> dict[str, object]:
     """Copy a state dict without the flag that an earlier `assign=True` left in it."""
-    state: Any = OrderedDict(saved)
-    if isinstance(versions := getattr(saved, "_metadata", None), Mapping):
-        state._metadata = {
+    if versions := versions_of(saved):
+        versions = {
             prefix: {key: value for key, value in entry.items() if key != _ASSIGN}
             for prefix, entry in versions.items()
         }
-    return state
+    return with_versions(saved, versions)
 
 
 def load_except(
-    module: nn.Module, state: Any, taken: Collection[str], strict: bool = True
+    module: nn.Module, state: Mapping[str, object], taken: Collection[str], strict: bool = True
 ) -> tuple[list[str], list[str]]:
     """Load all but the keys that are `taken`. Return the missing and unexpected ones."""
     if strict and not taken:  # an override need not have `strict`
@@ -87,33 +92,30 @@ def load_except(
 @contextmanager
 def parameters_kept(module: nn.Module) -> Iterator[None]:
     """Undo a load's replacing of parameters, since optimizers and DDP hold the old ones."""
-    before = [(p, name, old) for p in module.modules() for name, old in p._parameters.items()]
+    tables = map(own_parameters, module.modules())
+    before = [(table, name, old) for table in tables for name, old in table.items()]
     yield
     known = {id(old) for _, _, old in before}
-    for part, name, old in before:
-        new = part._parameters[name] if name in part._parameters else None  # noqa: SIM401
+    for table, name, old in before:
+        new = table[name] if name in table else None  # noqa: SIM401
         if old is None or new is None or id(new) in known:
             continue
         if type(new) is type(old) is nn.Parameter and not old.is_meta:
             old.data = new.detach().to(old.device, copy=True)
-            part._parameters[name] = old
+            table[name] = old
 
 
 def rehearse(
-    module: nn.Module, saved: Mapping[str, Any], taken: Collection[str], strict: bool = True
+    module: nn.Module, saved: Mapping[str, object], taken: Collection[str], strict: bool = True
 ) -> tuple[list[str], list[str]] | None:
     """Try a load on an uninitialised copy, to see whether lazy layers or hooks accept `saved`.
 
     Returns the missing and unexpected keys, or None if the load raised.
     """
-    blanks: dict[int, Any] = {}
+    blanks: dict[int, object] = {}
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         for part in module.modules():
-            for tensor in (
-                *part._parameters.values(),
-                *part._buffers.values(),
-                *vars(part).values(),
-            ):
+            for _, tensor in (*own_tensors(part), *vars(part).items()):
                 if isinstance(tensor, nn.UninitializedBuffer):  # torch cannot copy one
                     kind: Any = type(tensor)
                     blanks[id(tensor)] = kind(device="cpu", dtype=tensor.dtype)
@@ -133,7 +135,7 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu")
 
 
-def _twin(module: nn.Module, blanks: dict[int, Any]) -> nn.Module:
+def _twin(module: nn.Module, blanks: dict[int, object]) -> nn.Module:
     with suppress(Exception):
         return copy.deepcopy(module, dict(blanks))
     # It shares what cannot be copied, such as a lock or a process group.

@@ -12,13 +12,8 @@ from torch.nn.parameter import is_lazy
 from ckptmgr.errors import join_truncated
 from ckptmgr.state.conditions import Conditions, in_modes
 from ckptmgr.state.frozen import put_back
-from ckptmgr.state.fsdp import drop_gathered, unflattened
-from ckptmgr.state.handlers.base import (
-    Handler,
-    Mismatch,
-    ObjectMetadata,
-    bind_shards,
-)
+from ckptmgr.state.fsdp import drop_gathered, is_managed, unflattened
+from ckptmgr.state.handlers.base import Handler, Mismatch, bind_shards
 from ckptmgr.state.handlers.module_loads import (
     check_loadable,
     has_own_load,
@@ -30,11 +25,20 @@ from ckptmgr.state.handlers.module_loads import (
     to_load,
 )
 from ckptmgr.state.handlers.packed import fill, flattened, is_packed, take_packed
+from ckptmgr.state.internals import (
+    key_loader,
+    own_buffers,
+    own_children,
+    own_parameters,
+    own_tensors,
+    unsaved_names,
+)
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.targets import Targets, can_stream
 from ckptmgr.state.wrappers import bare, parts
 from ckptmgr.tree.lazy import LazyTensor
 from ckptmgr.tree.plain import revive
-from ckptmgr.tree.sharded import ShardedTensor, as_sharded, copy_into, is_sharded
+from ckptmgr.tree.sharded import PLAIN_TENSORS, ShardedTensor, as_sharded, copy_into, is_sharded
 
 
 class ModuleHandler(Handler):
@@ -56,14 +60,14 @@ class ModuleHandler(Handler):
         self._conditions = Conditions(self._find())
         self._built = _shapes(self._find())
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         return self._conditions.describe(self._find()) if self._conditions else {}
 
     def is_checked(self) -> bool:
         # What is sharded, lazy or quantized cannot be put back.
         with self._opened() as module:
             kinds = {type(tensor) for _, tensor in slots(module)}
-            return not (has_own_load(module) and kinds <= {torch.Tensor, nn.Parameter})
+            return not (has_own_load(module) and kinds <= PLAIN_TENSORS)
 
     def as_saved(self, metadata: ObjectMetadata) -> AbstractContextManager[None]:
         """Put the module in the train or eval mode of the save, for a moment."""
@@ -96,7 +100,7 @@ class ModuleHandler(Handler):
         with self._opened() as module:
             return list(module.named_parameters(remove_duplicate=False))
 
-    def bind(self, saved: Any, metadata: ObjectMetadata, targets: Targets) -> Any:
+    def bind(self, saved: Any, metadata: ObjectMetadata, targets: Targets) -> object:
         if not isinstance(saved, dict):
             return saved
         with self._opened() as module:
@@ -119,7 +123,7 @@ class ModuleHandler(Handler):
                 bound[key] = bind_shards(targets, value, tensor)
         return bound
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         if not isinstance(saved, Mapping):
             raise Mismatch(f"expected a state dict, found a {type(saved).__name__}")
         with self._opened() as module:
@@ -157,15 +161,14 @@ class ModuleHandler(Handler):
 
         return load
 
-    def left_over(self, saved: Mapping[str, Any]) -> tuple[list[str], list[str]] | None:
+    def left_over(self, saved: Mapping[str, object]) -> tuple[list[str], list[str]] | None:
         """Return the keys that are still missing and unexpected after its load hooks have run.
 
         None if it has no such hooks, or they fail.
         """
         with self._opened() as module:
             converts = has_own_load(module) or any(
-                type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
-                for part in module.modules()
+                key_loader(type(part)) is not key_loader(nn.Module) for part in module.modules()
             )
             if not converts or _sharded_in(whole := _own_state(module)):
                 return None
@@ -227,7 +230,7 @@ class ModuleHandler(Handler):
                 "Make that change before resume(), or give the module a load hook that makes it"
             )
 
-    def warnings(self, name: str, state: Any, metadata: ObjectMetadata) -> list[str]:
+    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
         module = self._find()
         found = self._conditions.warnings(name, module, metadata) if self._conditions else []
         if state or metadata.get("frozen"):
@@ -248,7 +251,7 @@ class ModuleHandler(Handler):
             yield root
 
 
-def _own_state(module: nn.Module) -> dict[str, Any]:
+def _own_state(module: nn.Module) -> dict[str, object]:
     try:
         return module.state_dict(keep_vars=True)
     except TypeError:  # an override that takes no options
@@ -256,7 +259,7 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
 
 
 def _tables(part: nn.Module) -> tuple[dict[str, Any], ...]:
-    return part._parameters, part._buffers, part._modules
+    return own_parameters(part), own_buffers(part), own_children(part)
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
@@ -264,9 +267,9 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
     return {
         prefix + name: None if is_lazy(tensor) else tensor.shape
         for prefix, part in parts(module)
-        if "_is_fsdp_managed_module" not in vars(part)
-        for name, tensor in (*part._parameters.items(), *part._buffers.items())
-        if tensor is not None and name not in part._non_persistent_buffers_set
+        if not is_managed(part)
+        for name, tensor in own_tensors(part)
+        if name not in unsaved_names(part)
     }
 
 
@@ -274,18 +277,20 @@ def _sharded_in(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     return {key: value for key, value in state.items() if is_sharded(value)}
 
 
-def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+def _differences(live: Mapping[str, object], saved: Mapping[str, object]) -> list[str]:
     shapes = []
     for key, tensor in live.items():
         if isinstance(tensor, torch.Tensor) and key in saved and not key.endswith("_extra_state"):
-            wanted = "a lazy tensor" if is_lazy(tensor) else tuple(tensor.shape)
-            found = saved[key]
-            found = tuple(found.shape) if isinstance(found, torch.Tensor) else type(found).__name__
-            if wanted != found:
-                shapes.append(f"{key} is {found} in the file and {wanted} here")
-            elif tensor.layout != saved[key].layout or _is_unallocated(tensor):
+            value = saved[key]
+            if (
+                is_lazy(tensor)
+                or not isinstance(value, torch.Tensor)
+                or value.shape != tensor.shape
+            ):
+                shapes.append(f"{key} is {_form(value)} in the file and {_form(tensor)} here")
+            elif tensor.layout is not value.layout or _is_unallocated(tensor):
                 here = "on the meta device" if tensor.is_meta else tensor.layout
-                shapes.append(f"{key} is {saved[key].layout} in the file and {here} here")
+                shapes.append(f"{key} is {value.layout} in the file and {here} here")
     groups = {
         "the file lacks ": [key for key in live if key not in saved],
         "the module lacks ": [key for key in saved if key not in live],
@@ -294,11 +299,17 @@ def _differences(live: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]
     return [label + join_truncated(items) for label, items in groups.items() if items]
 
 
+def _form(value: object) -> object:
+    if not isinstance(value, torch.Tensor):
+        return type(value).__name__
+    return "a lazy tensor" if is_lazy(value) else tuple(value.shape)
+
+
 def _is_unallocated(tensor: torch.Tensor) -> bool:
     return tensor.is_meta and not isinstance(tensor, ShardedTensor)
 
 
-def _check_ties(live: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+def _check_ties(live: Mapping[str, object], saved: Mapping[str, Any]) -> None:
     first_key: dict[int, str] = {}
     for key, tensor in live.items():
         if isinstance(tensor, torch.Tensor) and isinstance(value := saved.get(key), torch.Tensor):

@@ -9,13 +9,8 @@ import numpy as np
 import torch
 
 from ckptmgr.errors import join_truncated
-from ckptmgr.state.handlers.base import (
-    Handler,
-    Mismatch,
-    ObjectMetadata,
-    check_stock_class,
-    own_copy,
-)
+from ckptmgr.state.handlers.base import Handler, Mismatch, check_stock_class, own_copy
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.wrappers import unwrap
 from ckptmgr.tree.plain import map_tensors, tensors_in
 from ckptmgr.tree.sharded import is_a, is_sharded
@@ -43,7 +38,7 @@ class StatefulHandler(Handler):
         # A load may take its containers apart, and may run twice.
         return lambda: self._target.load_state_dict(map_tensors(value, None, lambda t, _: t))
 
-    def warnings(self, name: str, state: Any, metadata: ObjectMetadata) -> list[str]:
+    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
         if state is not None and not (isinstance(state, Mapping) and not state):
             return []
         kinds = (torch.Tensor, np.ndarray, int, float)
@@ -78,10 +73,10 @@ class ScalerHandler(StatefulHandler):
         with suppress(Exception):  # the save reports it
             self.is_optional = not target.state_dict()
 
-    def warnings(self, name: str, state: Any, metadata: ObjectMetadata) -> list[str]:
+    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
         return []
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         if isinstance(saved, Mapping) and not saved:
             return lambda: None
         return super().prepare(saved, metadata)
@@ -109,10 +104,10 @@ class SchedulerHandler(StatefulHandler):
             else:
                 group["lr"] = rate
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         return {"class": type(self._target).__name__}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return _scheduler_settings(self.capture())
 
     def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
@@ -135,7 +130,7 @@ class SchedulerHandler(StatefulHandler):
         return super().prepare(saved, metadata)
 
 
-def _scheduler_settings(state: Any) -> dict[str, Any]:
+def _scheduler_settings(state: object) -> dict[str, object]:
     if not isinstance(state, Mapping):
         return {}
     public = {k: v for k, v in state.items() if isinstance(k, str) and not k.startswith("_")}

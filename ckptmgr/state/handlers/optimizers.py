@@ -8,13 +8,7 @@ import torch
 
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
-from ckptmgr.state.handlers.base import (
-    Handler,
-    Mismatch,
-    ObjectMetadata,
-    check_stock_class,
-    own_copy,
-)
+from ckptmgr.state.handlers.base import Handler, Mismatch, check_stock_class, own_copy
 from ckptmgr.state.handlers.inner_optimizers import (
     copies_kept,
     groups_kept,
@@ -22,6 +16,7 @@ from ckptmgr.state.handlers.inner_optimizers import (
     nested,
     state_of,
 )
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.targets import Targets, can_stream
 from ckptmgr.tree.lazy import LazyTensor
 from ckptmgr.tree.plain import map_tensors, revive, to_plain
@@ -71,7 +66,7 @@ class OptimizerHandler(Handler):
     def note_built(self) -> None:
         self._built = len(self._optimizer.param_groups)
 
-    def check(self, captured: Any) -> None:
+    def check(self, captured: object) -> None:
         if (count := len(self._optimizer.param_groups)) != self._built:
             raise Mismatch(
                 f"it has {count} parameter groups, and had {self._built} when the run began. "
@@ -86,7 +81,7 @@ class OptimizerHandler(Handler):
     def capture(self) -> Any:
         return self._optimizer.state_dict()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> ObjectMetadata:
         groups = self._members()
         return {
             "class": type(self._local).__name__,
@@ -94,7 +89,7 @@ class OptimizerHandler(Handler):
             "dtypes": [[member.tensor.dtype for member in group] for group in groups],
         }
 
-    def live_state(self) -> list[Any]:
+    def live_state(self) -> list[object]:
         """Return each parameter's state, without running the hooks of `state_dict`."""
         return [state for each in nested(self._local) for state in state_of(each).values()]
 
@@ -111,7 +106,7 @@ class OptimizerHandler(Handler):
         lazy = torch.nn.parameter.is_lazy
         return copies * sum(tensor.nbytes for tensor in self.trained() if not lazy(tensor))
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, object]:
         return {
             f"param_groups[{index}].{key}": value
             for index, group in enumerate(self._optimizer.param_groups)
@@ -130,7 +125,7 @@ class OptimizerHandler(Handler):
                 state[key] = {k: self._bound(member, k, v, targets) for k, v in values.items()}
         return {**saved, "state": {**saved["state"], **state}}
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         return self._loader(*self._match(saved, metadata))
 
     def _bound(self, member: Member, key: object, value: object, targets: Targets) -> object:
@@ -156,7 +151,9 @@ class OptimizerHandler(Handler):
         groups = self._optimizer.param_groups
         return [[Member(names.get(id(t)), t) for t in group["params"]] for group in groups]
 
-    def _orders(self, saved: Any, metadata: ObjectMetadata) -> list[tuple[list[Member], list[int]]]:
+    def _orders(
+        self, saved: object, metadata: ObjectMetadata
+    ) -> list[tuple[list[Member], list[int]]]:
         """Return each group's parameters, with their positions in the saved group."""
         if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
             raise Mismatch("expected an optimizer's 'state' and 'param_groups'")
@@ -173,7 +170,9 @@ class OptimizerHandler(Handler):
             orders.append((members, _order(index, len(group["params"]), names, live)))
         return orders
 
-    def _match(self, saved: Any, metadata: ObjectMetadata) -> tuple[Mapping[str, Any], list[Entry]]:
+    def _match(
+        self, saved: Any, metadata: ObjectMetadata
+    ) -> tuple[Mapping[str, object], list[Entry]]:
         """Return `saved` with its parameters in the live order, and each one's state."""
         orders = self._orders(saved, metadata)
         groups = own_copy(saved["param_groups"], [], self._optimizer.param_groups)
@@ -208,7 +207,7 @@ class OptimizerHandler(Handler):
 
         return load
 
-    def _check_kind(self, group: Mapping[str, Any], saved_class: str | None) -> None:
+    def _check_kind(self, group: Mapping[str, object], saved_class: str | None) -> None:
         name = type(self._local).__name__
         if saved_class != name and (lacking := self._lacking(group, saved_class)):
             raise Mismatch(
@@ -217,7 +216,7 @@ class OptimizerHandler(Handler):
             )
         check_stock_class(torch.optim, name, saved_class)
 
-    def _lacking(self, group: Mapping[str, Any], saved_class: str | None) -> list[str]:
+    def _lacking(self, group: Mapping[str, object], saved_class: str | None) -> list[str]:
         """Return the options that it needs, and that a saved group does not have."""
         needed = getattr(self._local, "defaults", {}).keys() - _LATER_OPTIONS
         if saved_class is None and needed - group.keys():
@@ -246,7 +245,7 @@ class CustomOptimizerHandler(OptimizerHandler):
         state, notes = to_plain(self.capture(), "state", {})
         return self._loader(own_copy(state, notes, None), [])  # its load may write in place
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         if self._has_torchs_layout(self.capture()) and _is_torchs_layout(saved):
             load = super().prepare(saved, metadata)
         else:
@@ -264,7 +263,7 @@ class CustomOptimizerHandler(OptimizerHandler):
 
         return checked_load
 
-    def _lacking(self, group: Mapping[str, Any], saved_class: str | None) -> list[str]:
+    def _lacking(self, group: Mapping[str, object], saved_class: str | None) -> list[str]:
         return super()._lacking(group, saved_class) if saved_class else []  # its load may add them
 
     def _has_torchs_layout(self, state: Any) -> bool:
@@ -285,7 +284,7 @@ class CustomOptimizerHandler(OptimizerHandler):
                 raise Mismatch(f"parameter group {index} has another order in the file")
 
 
-def _searchable(group: Mapping[str, Any]) -> Mapping[str, Any]:
+def _searchable(group: Mapping[str, Any]) -> Mapping[str, object]:
     """Give a group its `params` as a dict. torch's load searches a list in quadratic time."""
     keys = dict.fromkeys(group["params"])
     return {**group, "params": keys} if len(keys) == len(group["params"]) else group
@@ -308,7 +307,7 @@ def _order(index: int, count: int, saved: list[str | None], live: list[str | Non
         raise Mismatch(
             f"parameter group {index} has {count} parameters in the file and {len(live)} here"
         )
-    positions: dict[Any, int] = {name: at for at, name in enumerate(saved) if name}
+    positions: dict[object, int] = {name: at for at, name in enumerate(saved) if name}
     known = positions.keys() & {*live}
     # Those that only one side has a name for go by their order among themselves.
     rest = (position for position, name in enumerate(saved) if name not in known)
@@ -321,11 +320,11 @@ def _order(index: int, count: int, saved: list[str | None], live: list[str | Non
     return order
 
 
-def _check_shapes(state: Any, parameter: torch.Tensor, label: str) -> None:
+def _check_shapes(state: object, parameter: torch.Tensor, label: str) -> None:
     if not isinstance(state, Mapping) or torch.nn.parameter.is_lazy(parameter):
         return
-    for key in _SHAPED_LIKE_PARAMETER:
-        value = state.get(key)
+    for key in filter(state.__contains__, _SHAPED_LIKE_PARAMETER):
+        value = state[key]
         # Low-rank and factored optimizers reuse these keys, beside others that mark them.
         if isinstance(value, torch.Tensor) and value.shape != parameter.shape:
             if state.keys() <= {*_SHAPED_LIKE_PARAMETER, "step", "max_exp_avg_sq"}:
@@ -336,7 +335,7 @@ def _check_shapes(state: Any, parameter: torch.Tensor, label: str) -> None:
             return
 
 
-def mend(loaded: Any, saved: Any, parameter: torch.Tensor, keeps_dtypes: bool) -> None:
+def mend(loaded: object, saved: object, parameter: torch.Tensor, keeps_dtypes: bool) -> None:
     """Undo the casts and layout changes that `load_state_dict` made to one parameter's state."""
     if keeps_dtypes:
         _undo_casts(loaded, saved, parameter.dtype)
@@ -350,10 +349,10 @@ def mend(loaded: Any, saved: Any, parameter: torch.Tensor, keeps_dtypes: bool) -
             loaded[key] = like.copy_(value)
 
 
-def _undo_casts(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
+def _undo_casts(loaded: object, saved: object, dtype: torch.dtype) -> None:
     """Put back what torch cast to the parameter's dtype: fp32 master state, integers, strings."""
 
-    def recast(value: torch.Tensor, current: Any) -> torch.Tensor:
+    def recast(value: torch.Tensor, current: object) -> torch.Tensor:
         return value.to(current.device) if isinstance(current, torch.Tensor) else value
 
     if not isinstance(loaded, dict) or not isinstance(saved, dict):
@@ -369,7 +368,7 @@ def _undo_casts(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
             loaded[key] = map_tensors(value, current, recast)
 
 
-def _is_torchs_layout(state: Any) -> bool:
+def _is_torchs_layout(state: object) -> bool:
     if not isinstance(state, Mapping) or not isinstance(state.get("state"), Mapping):
         return False
     groups = state.get("param_groups")

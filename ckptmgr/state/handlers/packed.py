@@ -13,14 +13,14 @@ import torch
 
 from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.tree.plain import describe_subclass, is_wrapper_subclass, rebuild_subclass
+from ckptmgr.tree.sharded import PLAIN_TENSORS
 
 _DETAIL = "_extra_state"  # torch's name for a non-tensor entry, so other tools ignore it
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def flattened(state: Any) -> Any:
     """Return a state dict with each tensor subclass taken apart."""
-    if _PLAIN.issuperset(map(type, state.values())):
+    if PLAIN_TENSORS.issuperset(map(type, state.values())):
         return state
     result = copy.copy(state)
     for key, tensor in state.items():
@@ -41,7 +41,7 @@ def has_any_shape(key: str) -> bool:
     return key.endswith(_DETAIL) or ".quant_state." in key
 
 
-def _quantization_keys(live: Mapping[str, Any]) -> dict[str, list[str]]:
+def _quantization_keys(live: Mapping[str, object]) -> dict[str, list[str]]:
     """Return the keys that say how each 4-bit weight is quantized, by that weight's key."""
     states = {key: getattr(value, "quant_state", None) for key, value in live.items()}
     return {
@@ -76,7 +76,9 @@ def take_packed(
 
 def is_expanded(tensor: Any) -> bool:
     """Tell whether several elements of a plain tensor lie at one address."""
-    is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = (
+        type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
+    )
     return is_plain and 0 in tensor.stride() and not tensor.is_contiguous()
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ckptmgr.distributed import is_distributed
-from ckptmgr.state.handlers.base import Handler, Mismatch, ObjectMetadata, own_copy
+from ckptmgr.state.handlers.base import Handler, Mismatch, own_copy
+from ckptmgr.state.metadata import ObjectMetadata
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -30,7 +31,7 @@ class GeneratorHandler(Handler):
             return self._generator.bit_generator.state
         return self._generator.get_state(legacy=False)
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         state = own_copy(saved, metadata.get("types", []), None)
         if isinstance(self._generator, torch.Generator):
             twin = torch.Generator(self._generator.device)
@@ -84,7 +85,7 @@ class GlobalRngHandler(Handler):
             ],
         }
 
-    def prepare(self, saved: Any, metadata: ObjectMetadata) -> Callable[[], object]:
+    def prepare(self, saved: object, metadata: ObjectMetadata) -> Callable[[], object]:
         if "branch" in metadata:
             return self._branch(saved, metadata["branch"])
         state = own_copy(saved, metadata.get("types", []), None)

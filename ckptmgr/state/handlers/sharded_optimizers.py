@@ -9,8 +9,9 @@ import torch
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.state.fsdp import Unflattened
-from ckptmgr.state.handlers.base import Mismatch, ObjectMetadata
+from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.state.handlers.optimizers import Entry, Member, OptimizerHandler, Parameters, mend
+from ckptmgr.state.metadata import ObjectMetadata
 from ckptmgr.state.targets import Targets
 from ckptmgr.tree.lazy import LazyTensor, is_tensor
 from ckptmgr.tree.plain import map_tensors
@@ -152,11 +153,11 @@ class ShardedOptimizerHandler(OptimizerHandler):
         own = self._stepped()
         return (e._replace(state=e.state or {}) for e in entries if id(_owner(e.member)) in own)
 
-    def _showing(self, member: Member) -> Callable[[torch.Tensor, Any], torch.Tensor]:
+    def _showing(self, member: Member) -> Callable[[torch.Tensor, object], torch.Tensor]:
         """Return a function that presents a tensor of this parameter's state as a sharded one."""
         parameter = member.tensor
 
-        def show(tensor: torch.Tensor, _: Any) -> torch.Tensor:
+        def show(tensor: torch.Tensor, _: object) -> torch.Tensor:
             if is_sharded(tensor) or not tensor.ndim:
                 return tensor
             if not is_sharded(parameter):
@@ -178,7 +179,7 @@ def _is_zero(optimizer: object) -> bool:
     return is_a(optimizer, "ZeroRedundancyOptimizer")
 
 
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+def _options(group: Mapping[str, object]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
@@ -216,7 +217,9 @@ def _state_like(owner: torch.Tensor, dtype: torch.dtype, live: object) -> torch.
     return (torch.empty_like if is_sharded(owner) else torch.zeros_like)(owner, dtype=dtype)
 
 
-def _build(owner: torch.Tensor, entries: list[Entry], live: Mapping[Any, Any]) -> dict[Any, Any]:
+def _build(
+    owner: torch.Tensor, entries: list[Entry], live: Mapping[object, object]
+) -> dict[Any, object]:
     """Return this rank's state for a tensor that it steps, in the `live` state's memory if any."""
     member, state, _ = entries[0]
 
@@ -227,7 +230,7 @@ def _build(owner: torch.Tensor, entries: list[Entry], live: Mapping[Any, Any]) -
         copy_into(whole, value)
         return whole
 
-    def build(key: Any, value: Any) -> Any:
+    def build(key: object, value: Any) -> Any:
         if not (is_sharded(member.tensor) and _is_shaped(member, key, value)):
             return map_tensors(value, None, own) if is_sharded(member.tensor) else value
         if isinstance(value, _Streamed):

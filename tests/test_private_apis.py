@@ -1,0 +1,46 @@
+"""Each private attribute of torch that the package needs is used in one file."""
+
+import ast
+
+import pytest
+
+from tests.helpers import REPO
+
+PACKAGE = REPO / "ckptmgr"
+HOMES = {
+    "state/internals.py": [
+        "_parameters",
+        "_buffers",
+        "_modules",
+        "_non_persistent_buffers_set",
+        "_load_from_state_dict",
+        "_load_state_dict_pre_hooks",
+        "_metadata",
+        "_version",
+    ],
+    "state/fsdp.py": ["_is_fsdp_managed_module", "_flat_param", "_handle", "_state_dict_pre_hooks"],
+    "state/local.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
+    "state/handlers/loaders.py": ["_iterator", "_sampler_iter"],
+    "distributed/coordinator.py": ["_get_process_group_store"],
+    "devices.py": ["_host_emptyCache"],
+}
+READS_PICKLED_NAMES = {"tree/stubs.py"}
+
+
+def names_in(path):
+    """Yield each attribute of an object other than `self`, and each string."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "Registry"):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+@pytest.fixture(scope="module")
+def used():
+    return {str(path.relative_to(PACKAGE)): {*names_in(path)} for path in PACKAGE.rglob("*.py")}
+
+
+@pytest.mark.parametrize(("home", "name"), [(h, n) for h, names in HOMES.items() for n in names])
+def test_a_private_attribute_is_used_in_one_file(used, home, name):
+    assert {path for path in used if name in used[path]} - READS_PICKLED_NAMES == {home}

@@ -6,9 +6,9 @@ import uuid
 from typing import NamedTuple
 
 import pytest
-import torch
 from hypothesis import settings
 
+from tests.helpers import seed_all
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -40,7 +40,7 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    seed_all(0)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import copy
 import os
+import random
 import struct
 import subprocess
 import sys
@@ -17,6 +18,12 @@ from ckptmgr import CheckpointManager
 from ckptmgr.storage import open_folder
 
 REPO = Path(__file__).parents[1]
+
+
+def seed_all(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 class Training:

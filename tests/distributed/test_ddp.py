@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptmgr import CheckpointError, CheckpointManager, Keep, MismatchError
 from ckptmgr.storage import local
 from tests.distributed.launch import launch, through_a_relay
-from tests.helpers import Training, bits, counting, damage, numbers, run_python, write_run
+from tests.helpers import Training, bits, counting, damage, numbers, run_python, seed_all, write_run
 from tests.s3_server import free_port
 
 
@@ -75,8 +75,7 @@ def own_state(rank, root):
     def draw():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(rank)
+    seed_all(rank)
     # More than the store takes in one piece.
     own = {"rank": rank, "big": torch.full((10 << 20,), rank).to(torch.float8_e5m2)}
     manager = CheckpointManager(root, rank_state={"own": own})
@@ -228,8 +227,7 @@ def test_a_manager_may_outlast_its_group_and_rank_0_may_host_the_store(tmp_path)
 
 
 def first_draws(rank, root, seed):
-    for reseed in (random.seed, np.random.seed, torch.manual_seed):
-        reseed(seed)
+    seed_all(seed)
     start, value, messages = resume_and_log(rank, root)
     return (start, value), (random.random(), np.random.rand(), torch.rand(1).item()), messages
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ckptmgr import CheckpointManager
-from tests.helpers import bits
+from tests.helpers import bits, seed_all
 
 X = torch.linspace(-1, 1, 48).reshape(6, 8)
 
@@ -27,7 +27,7 @@ def weights(module):
 
 def run(folder, build, steps, seed):
     """`build()` gives the manager's keywords, and a function that takes a step."""
-    torch.manual_seed(seed)
+    seed_all(seed)
     keywords, take_step = build()
     manager = CheckpointManager(folder, **keywords)
     results = [take_step() for _ in range(manager.resume(), steps)]

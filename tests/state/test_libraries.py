@@ -171,6 +171,11 @@ def test_pytorch_optimizer(tmp_path, caplog, name):
     assert not caplog.text
 
 
+def test_an_optimizer_that_draws_from_numpy(tmp_path):
+    kron = partial(other_optimizers()["kron"], balance_prob=0.5)
+    assert_goes_on_exactly(tmp_path, training(net, kron))
+
+
 @pytest.mark.skipif(not os.environ.get("CKPTMGR_SOAK"), reason="the sweep runs under `make soak`")
 def test_all_of_pytorch_optimizer_that_torch_resumes(tmp_path, caplog):
     resumed, failures = [], {}

@@ -15,6 +15,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError
 from tests.distributed.launch import launch
+from tests.helpers import seed_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 
@@ -69,8 +70,7 @@ WORKERS = [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True
 
 def train(root, make, stop, seed):
     """Three steps to an epoch. Return each batch with a draw from the global stream."""
-    for reseed in (random.seed, np.random.seed, torch.manual_seed):
-        reseed(seed)
+    seed_all(seed)
     loader, seen = make(), []
     manager = CheckpointManager(root, rank_state={"loader": loader})
     step = manager.resume()

@@ -125,7 +125,11 @@ class _Memo(dict[int, Measures]):
 
 
 def scan_pickle(data: bytes, location: str) -> Scan:
-    """Raise `CheckpointError` past a limit, one of `CUT_SHORT` at an early end, or `KeyError`."""
+    """Find a pickle's end and check its limits, without loading it.
+
+    A pickle past a limit raises `CheckpointError`, and one that ends early raises one of
+    `CUT_SHORT`. An unknown opcode or memo entry raises `KeyError`.
+    """
     stack: list[Measures] = []
     marks: list[int] = []
     memo = _Memo(len(data))

@@ -42,9 +42,8 @@ class _Zip(Store):
         archive, records = twice(location, partial(self._read, None))
         metadata, size = archive.metadata, archive.size
         is_scripted = "constants.pkl" in archive.names
-        if (
-            trust and not is_scripted and not (metadata and metadata.number is not None)
-        ):  # a manager's is plain data
+        is_plain_data = metadata and metadata.number is not None  # as a manager's file always is
+        if trust and not is_scripted and not is_plain_data:
             records = twice(location, partial(self._read, archive.names))[1]
             tree, unknown = unpickle(records, location, trust=True), list[str]()
         else:
@@ -69,15 +68,12 @@ class _Zip(Store):
         )
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
-        location, found = self._location, dict[LazyTensor, torch.Tensor]()
-        if slices := [tensor for tensor in tensors if type(tensor.address) is _Slice]:
-            found.update(zip(slices, twice(location, partial(self._slices, slices)), strict=True))
-        values = []
-        if whole := [tensor for tensor in tensors if tensor not in found] if found else tensors:
-            _, records = twice(location, partial(self._read, records_for(whole)))
-            values = assemble(whole, records, location)
-        rest = iter(values)
-        return [found[t] if t in found else next(rest) for t in tensors] if found else values
+        slices = [tensor for tensor in tensors if type(tensor.address) is _Slice]
+        if not slices:
+            return self._whole(tensors)
+        found = dict(zip(slices, twice(self._location, partial(self._slices, slices)), strict=True))
+        rest = iter(self._whole([tensor for tensor in tensors if tensor not in found]))
+        return [found[tensor] if tensor in found else next(rest) for tensor in tensors]
 
     def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
         window: Window = tensor.address
@@ -97,6 +93,13 @@ class _Zip(Store):
 
     def forget(self) -> None:
         self._evidence.clear()
+
+    def _whole(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
+        """Read tensors from whole records."""
+        if not tensors:
+            return []
+        _, records = twice(self._location, partial(self._read, records_for(tensors)))
+        return assemble(tensors, records, self._location)
 
     def _slices(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
         """Read parts of records. One that was read before must come out the same."""

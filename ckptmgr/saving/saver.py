@@ -170,7 +170,7 @@ class Saver:
                 ranks = coordinator.background if mode in ("all", "sharded") else None
                 call = f"the background write of {destination.file}"
                 self.background.start(partial(_run_alone, write, ranks, call, on_commit))
-            del write  # or the collector would look through all that it holds
+            del write  # or the garbage collector would look through all that it holds
         cost_s = perf_counter() - started
         self.cost_s = (cost_s + (self.cost_s or cost_s)) / 2
         if request.name is None:

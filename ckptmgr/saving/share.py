@@ -10,7 +10,6 @@ import torch
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, copy
 from ckptmgr.archive.writer import ArchiveWriter, Chunk, Sink, pieces
-from ckptmgr.devices import is_host
 from ckptmgr.distributed.transfers import Lookup, Transfer
 from ckptmgr.saving.finite import check_finite
 from ckptmgr.saving.plan import FilePlan
@@ -119,7 +118,9 @@ class Share:
                         continue
                     if index in plan.remote:
                         targets[entry] += _shards_over(piece, at, box, entry.dtype)
-                    elif (values := self._row_major(entry, box)) is not None and is_host(values):
+                        continue
+                    values = self._row_major(entry, box)
+                    if values is not None and devices.is_host(values):
                         later.append((piece, values, at))
                     elif values is not None and devices.has_bytes(values):
                         flat = flat_view(values, values.numel()).view(torch.uint8)

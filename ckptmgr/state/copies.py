@@ -15,7 +15,7 @@ from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.state.handlers.modules import ModuleHandler
 from ckptmgr.state.registry import Registry
 from ckptmgr.state.wrappers import parts, unwrap
-from ckptmgr.tree.sharded import PLAIN_TENSORS
+from ckptmgr.tree.sharded import is_plain_dense
 
 _SAMPLED = 8
 _MOST_SEARCHED = 20_000  # values in one object, which may be a replay buffer
@@ -120,8 +120,7 @@ def _attributes(value: object) -> list[tuple[object, object]]:
 
 def _sample(tensor: torch.Tensor) -> tuple[float, ...]:
     """Return the first values, rounded so that a copy in another precision has the same."""
-    is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided
-    if not is_plain or tensor.is_meta or not tensor.is_floating_point():
+    if not is_plain_dense(tensor) or tensor.is_meta or not tensor.is_floating_point():
         return ()
     if not tensor.is_contiguous() or not tensor.untyped_storage().nbytes():
         return ()

@@ -20,6 +20,8 @@ from ckptmgr.tree.tensors import is_flattened
 
 FLAT = "_flat_param"
 """The name under which FSDP1 registers a unit's joined parameters."""
+WRAPPED = "_fsdp_wrapped_module"
+"""The name under which FSDP1's wrapper holds its module."""
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
@@ -117,7 +119,7 @@ def drop_gathered(module: nn.Module) -> None:
 
 
 def _handles(parts: list[nn.Module]) -> list[Any]:
-    wrappers = (part for part in parts if "_fsdp_wrapped_module" in own_children(part))
+    wrappers = (part for part in parts if WRAPPED in own_children(part))
     return [wrapper._handle for wrapper in wrappers if wrapper._handle]
 
 

@@ -9,7 +9,7 @@ from ckptmgr.state.handlers.inner_optimizers import nested, state_of
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
 from ckptmgr.state.internals import change_count
 from ckptmgr.state.registry import Registry
-from ckptmgr.tree.sharded import PLAIN_TENSORS
+from ckptmgr.tree.sharded import is_plain_dense
 
 Mark = tuple[object, ...]
 
@@ -91,7 +91,7 @@ def _mark(value: object) -> Mark:
         return (value if isinstance(value, int | float) else None,)
     mark = id(value), change_count(value)
     # A fused step, or one through `.data`, leaves the version as it is.
-    is_plain = type(value) in PLAIN_TENSORS and value.layout is torch.strided
-    if is_plain and value.is_cpu and value.is_contiguous() and value.untyped_storage().nbytes():
+    can_sample = is_plain_dense(value) and value.is_cpu and value.is_contiguous()
+    if can_sample and value.untyped_storage().nbytes():
         return *mark, repr(value.detach().view(-1)[:_SAMPLED].tolist())
     return mark

@@ -3,7 +3,7 @@
 import torch
 
 from ckptmgr.tree.lazy import LazyTensor
-from ckptmgr.tree.sharded import PLAIN_TENSORS, ShardedTensor
+from ckptmgr.tree.sharded import ShardedTensor, is_plain_dense
 
 
 class Targets:
@@ -42,9 +42,7 @@ def can_stream(saved: object, live: object) -> bool:
     """Tell whether copying a saved tensor into a plain live one is all that a load would do."""
     return (
         isinstance(saved, LazyTensor)
-        and type(live) in PLAIN_TENSORS
-        and isinstance(live, torch.Tensor)
-        and live.layout is torch.strided
+        and is_plain_dense(live)
         and not (live.is_meta or live.is_quantized or live.is_nested)
         and live.shape == saved.shape
         and 0 not in live.stride()

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from ckptmgr.state.fsdp import WRAPPED
 from ckptmgr.state.internals import own_children
 
 T = TypeVar("T")
@@ -14,9 +15,7 @@ T = TypeVar("T")
 _WRAPPED_ATTRIBUTE = {
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
-    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": (
-        "_fsdp_wrapped_module"
-    ),
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": WRAPPED,
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
         "_checkpoint_wrapped_module"

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import torch
 
@@ -136,6 +136,11 @@ def is_a(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
+def is_plain_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    """Tell whether `value` is a tensor or a parameter that is neither a subclass nor sparse."""
+    return type(value) in PLAIN_TENSORS and value.layout is torch.strided
+
+
 def is_sharded(value: object) -> bool:
     """Tell whether `value` is a `ShardedTensor` or a DTensor, without importing DTensor."""
     if (kind := type(value)) in PLAIN_TENSORS:
@@ -152,14 +157,13 @@ def shards_of(tensor: torch.Tensor) -> list[Shard]:
 
 def held_by(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Return the tensors that have the memory of some others, which may be sharded."""
-    held = [*tensors]
-    if not any(issubclass(kind, ShardedTensor) for kind in {*map(type, held)}):
-        return held
-    return [
-        values
-        for tensor in held
-        for _, values in (tensor.shards if isinstance(tensor, ShardedTensor) else [(0, tensor)])
-    ]
+    held: list[torch.Tensor] = []
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TENSORS and isinstance(tensor, ShardedTensor):
+            held += (shard.values for shard in tensor.shards)
+        else:
+            held.append(tensor)
+    return held
 
 
 def as_sharded(tensor: Any) -> ShardedTensor:

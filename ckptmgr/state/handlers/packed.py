@@ -13,7 +13,7 @@ import torch
 
 from ckptmgr.state.handlers.base import Mismatch
 from ckptmgr.tree.plain import describe_subclass, is_wrapper_subclass, rebuild_subclass
-from ckptmgr.tree.sharded import PLAIN_TENSORS
+from ckptmgr.tree.sharded import PLAIN_TENSORS, is_plain_dense
 
 _DETAIL = "_extra_state"  # torch's name for a non-tensor entry, so other tools ignore it
 
@@ -74,12 +74,11 @@ def take_packed(
     return rest, taken, loads
 
 
-def is_expanded(tensor: Any) -> bool:
+def is_expanded(tensor: object) -> bool:
     """Tell whether several elements of a plain tensor lie at one address."""
-    is_plain = (
-        type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_nested
-    )
-    return is_plain and 0 in tensor.stride() and not tensor.is_contiguous()
+    if not is_plain_dense(tensor) or tensor.is_nested:
+        return False
+    return 0 in tensor.stride() and not tensor.is_contiguous()
 
 
 def fill(live: torch.Tensor, saved: torch.Tensor) -> None:

@@ -37,7 +37,7 @@ soak: $(READY) $(VENV)/has-soak minio  ## Run the trials at full length, and on 
 	scripts/get_azurite.sh
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/storage/test_contract.py tests/storage/test_generic.py -q
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/state -k all_of_pytorch_optimizer --timeout=3600 -q -s
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/objects -k all_of_pytorch_optimizer --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/integrations/transformers tests/integrations/test_examples.py --timeout=3600 -q
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr.distributed.channel import Channel, Label, Patience, Replies
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.entries import Role, TensorEntry
 from ckptmgr.loading.plan import ChunkEntry, plan_read
 from ckptmgr.saving.plan import Layout, plan_write
-from ckptmgr.tree.index import Role, TensorEntry
-from ckptmgr.tree.sharded import Box
 
 PLANNED_RANKS, SIMULATED_RANKS = 1024, 256
 PLANS, ROUNDS = "plans", "simulated rounds"

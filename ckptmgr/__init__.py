@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from ckptmgr.config.manager import CheckpointConfig
     from ckptmgr.config.policy import Every, Keep
     from ckptmgr.config.weights import InitFrom
+    from ckptmgr.data.elastic import ElasticLoader
     from ckptmgr.deploy.pipeline import export
     from ckptmgr.files import load, save
     from ckptmgr.manager import CheckpointManager
-    from ckptmgr.state.elastic import ElasticLoader
     from ckptmgr.stats import CheckpointStats
     from ckptmgr.weights import (
         WeightsReport,
@@ -81,7 +81,7 @@ _HOMES = {
     "CheckpointInfo": "catalog",
     "CheckpointManager": "manager",
     "CheckpointStats": "stats",
-    "ElasticLoader": "state.elastic",
+    "ElasticLoader": "data.elastic",
     "Every": "config.policy",
     "ExportConfig": "config.export",
     "InitFrom": "config.weights",

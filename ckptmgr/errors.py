@@ -1,18 +1,8 @@
-"""The errors that ckptmgr raises, and the logger that carries its warnings."""
+"""The errors that ckptmgr raises."""
 
-import logging
 from collections.abc import Iterable
 
 from ckptmgr.secrets import mask_urls
-
-
-def _mask_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = mask_urls(record.getMessage()), None
-    return True
-
-
-log = logging.getLogger("ckptmgr")
-log.addFilter(_mask_record)
 
 
 def join_truncated(items: Iterable[object], most: int = 5) -> str:

@@ -7,18 +7,19 @@ from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import PICKLE
-from ckptmgr.errors import MismatchError, join_truncated, log
+from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.formats.torch_save import TYPES
+from ckptmgr.index.paths import show_path
+from ckptmgr.logs import log
 from ckptmgr.saving.plan import Layout, plan_write
 from ckptmgr.saving.share import Share
+from ckptmgr.serialization.indexing import build_index
+from ckptmgr.serialization.lazy import read
+from ckptmgr.serialization.pickling import pickle_tree
+from ckptmgr.serialization.plain import revive, tensors_in, to_plain
 from ckptmgr.storage import Location, open_parent
-from ckptmgr.tree.index import build_index
-from ckptmgr.tree.lazy import read
-from ckptmgr.tree.pickling import pickle_tree
-from ckptmgr.tree.plain import revive, tensors_in, to_plain
-from ckptmgr.tree.walk import show_path
 from ckptmgr.versions import library_versions
 
 

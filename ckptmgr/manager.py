@@ -27,10 +27,10 @@ from ckptmgr.loading.choice import ResumeSource
 from ckptmgr.loading.restore import check_names
 from ckptmgr.loading.resume import Options, Resume
 from ckptmgr.loading.rewind import set_aside
+from ckptmgr.objects.local import only_rank_0s
+from ckptmgr.objects.registry import Registry
 from ckptmgr.saving.saver import Request, Saver
 from ckptmgr.saving.schedule import Schedule
-from ckptmgr.state.local import only_rank_0s
-from ckptmgr.state.registry import Registry
 from ckptmgr.stats import OnStats
 from ckptmgr.storage import Location
 from ckptmgr.weights.loading import initialize
@@ -342,7 +342,9 @@ class CheckpointManager:
         self._saver.staging.release()  # the model's copy needs the room
         artifacts = self._exporter.export(self._tracker.position.number) if self._exporter else {}
         if artifacts and (keys := self._saver.assembler.local_keys):
-            self._coordinator.warn(only_rank_0s("the model", [key for _, key in keys]))
+            self._coordinator.warn(
+                "rank-0-weights", only_rank_0s("the model", [key for _, key in keys])
+            )
         self._release()
         return artifacts
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptmgr.errors import log
+from ckptmgr.logs import log
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import torch
 
+from ckptmgr.data.seeds import seed_host
 from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.state.fingerprint import fingerprints, members
-from ckptmgr.state.handlers.rng import GlobalRngHandler, seed_host
+from ckptmgr.objects.fingerprint import fingerprints, members
+from ckptmgr.objects.handlers.rng import GlobalRngHandler
 
 __all__ = ["assert_exact_resume"]
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
 
-from ckptmgr.errors import log
+from ckptmgr.logs import log
 
 Task = Callable[[], object]
 

@@ -84,6 +84,11 @@ def write_run(directory, numbers, **keywords):
     return manager
 
 
+def codes(caplog):
+    """Return the code of each warning that has been logged."""
+    return [record.code for record in caplog.records if hasattr(record, "code")]
+
+
 def numbers(manager):
     return [info.number for info in manager.checkpoints()]
 

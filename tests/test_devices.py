@@ -14,7 +14,7 @@ import ckptmgr
 from benchmarks import gpu
 from ckptmgr import CheckpointManager, devices
 from ckptmgr.loading import fetch
-from ckptmgr.state import digests
+from ckptmgr.objects import digests
 from ckptmgr.storage import local
 from tests.distributed.launch import MODES, launch
 from tests.fake_device import FakeDevice

@@ -8,7 +8,7 @@ from tests.helpers import REPO
 
 PACKAGE = REPO / "ckptmgr"
 HOMES = {
-    "state/internals.py": [
+    "objects/internals.py": [
         "_parameters",
         "_buffers",
         "_modules",
@@ -18,19 +18,19 @@ HOMES = {
         "_metadata",
         "_version",
     ],
-    "state/fsdp.py": [
+    "objects/fsdp.py": [
         "_is_fsdp_managed_module",
         "_fsdp_wrapped_module",
         "_flat_param",
         "_handle",
         "_state_dict_pre_hooks",
     ],
-    "state/local.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
-    "state/handlers/loaders.py": ["_iterator", "_sampler_iter"],
+    "objects/local.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
+    "objects/handlers/loaders.py": ["_iterator", "_sampler_iter"],
     "distributed/coordinator.py": ["_get_process_group_store"],
     "devices.py": ["_host_emptyCache"],
 }
-READS_PICKLED_NAMES = {"tree/stubs.py"}
+READS_PICKLED_NAMES = {"serialization/stubs.py"}
 
 
 def names_in(path):

@@ -26,7 +26,8 @@ from ckptmgr.catalog.listing import (
 from ckptmgr.catalog.scores import Scores, write_scores
 from ckptmgr.config.base import Count, NotBool, Settings
 from ckptmgr.config.policy import Mode, check_metrics
-from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, log
+from ckptmgr.errors import CheckpointError, NotFoundError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder, Item, Location, open_folder, open_parent
 from ckptmgr.threads import run_parallel
 

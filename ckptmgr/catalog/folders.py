@@ -11,7 +11,8 @@ from ckptmgr.catalog.scores import Scores
 from ckptmgr.catalog.tombstones import EVERY_GENERATION, Tombstone
 from ckptmgr.config import policy
 from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.errors import CheckpointError, StorageError, log
+from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.storage import open_folder, options_for, same_folder
 
 

@@ -23,7 +23,8 @@ from ckptmgr.catalog.scores import Scores
 from ckptmgr.catalog.shards import copy_shards
 from ckptmgr.config import policy
 from ckptmgr.config.policy import Retention
-from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError, log
+from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder, Upload
 
 DAMAGED, SET_ASIDE = "damaged", "set-aside"

@@ -14,7 +14,8 @@ from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
 from ckptmgr.catalog.scores import Scores
 from ckptmgr.config.policy import Keep, Metrics, Mode, ranked
-from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated, log
+from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder, Item, Location, open_folder, protocol_of
 from ckptmgr.storage.local import LocalFolder
 from ckptmgr.threads import run_parallel

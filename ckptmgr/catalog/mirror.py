@@ -11,14 +11,8 @@ from ckptmgr.catalog.history import DAMAGED, History, retained_files
 from ckptmgr.catalog.listing import CatalogEntry, Listing, describe
 from ckptmgr.catalog.tombstones import tombstones_in
 from ckptmgr.config import policy
-from ckptmgr.errors import (
-    CheckpointError,
-    ConflictError,
-    DamagedError,
-    NotFoundError,
-    StorageError,
-    log,
-)
+from ckptmgr.errors import CheckpointError, ConflictError, DamagedError, NotFoundError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder, Item
 from ckptmgr.threads import fail_at_exit, script_has_ended, start_abandonable
 

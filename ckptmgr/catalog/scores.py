@@ -17,7 +17,8 @@ from ckptmgr.archive.limits import MAX_METADATA_BYTES, check_limit
 from ckptmgr.archive.sniffing import read_bytes
 from ckptmgr.catalog import names
 from ckptmgr.config.policy import Metrics
-from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, log
+from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder
 from ckptmgr.threads import run_parallel
 

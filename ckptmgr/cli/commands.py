@@ -12,7 +12,8 @@ from ckptmgr.cli.output import Warnings, show, text
 from ckptmgr.cli.runs import Best
 from ckptmgr.config.export import Format, Precision
 from ckptmgr.config.policy import Mode
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import log
 
 _DTYPES = ["float32", "float16", "bfloat16"]
 

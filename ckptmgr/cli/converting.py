@@ -10,16 +10,18 @@ from ckptmgr import weights as library
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, files_of, is_file, is_folder, one_checkpoint
-from ckptmgr.errors import CheckpointError, ConflictError, MismatchError, log
+from ckptmgr.errors import CheckpointError, ConflictError, MismatchError
 from ckptmgr.files import Saving, save
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.layouts import layout_of, next_number
 from ckptmgr.formats.reader import not_imported
-from ckptmgr.tree.lazy import LazyTensor, fill, read, read_each
-from ckptmgr.tree.plain import revive
-from ckptmgr.tree.sharded import Box, Shard, ShardedTensor
-from ckptmgr.tree.tensors import tie_of
-from ckptmgr.tree.walk import find
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.shards import Shard, ShardedTensor
+from ckptmgr.index.tensors import tie_of
+from ckptmgr.logs import log
+from ckptmgr.serialization.lazy import LazyTensor, fill, read, read_each
+from ckptmgr.serialization.plain import revive
+from ckptmgr.serialization.walk import find
 from ckptmgr.weights.finding import bare_weights, cast
 
 _SAFETENSORS = ".safetensors"

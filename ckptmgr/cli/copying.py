@@ -12,7 +12,8 @@ from ckptmgr.catalog.scores import put_small_file, read_scores
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, is_file, is_folder, source_of
 from ckptmgr.cli.verifying import checkpoints_at, require_sound
-from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError, log
+from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent, protocol_of
 

@@ -12,10 +12,10 @@ from ckptmgr.cli.runs import Best, config_of, is_file, one_checkpoint
 from ckptmgr.cli.trees import brief, kind, label, leaves, shown, slices
 from ckptmgr.formats import CheckpointReader, keys
 from ckptmgr.formats.layouts import is_weights, layout_of
+from ckptmgr.index.paths import KeyPath
+from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
-from ckptmgr.state.registry import EXTRAS
-from ckptmgr.tree.lazy import is_tensor, read_each
-from ckptmgr.tree.walk import KeyPath
+from ckptmgr.serialization.lazy import is_tensor, read_each
 
 _BAR = 30
 _MOST_KEYS = 40

@@ -11,13 +11,13 @@ from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, one_checkpoint
 from ckptmgr.cli.trees import brief, children, kind, label, leaves, shown, slices, tensors_of
 from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.errors import log
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.reader import not_imported
+from ckptmgr.index.paths import KeyPath
+from ckptmgr.logs import log
+from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
-from ckptmgr.state.registry import EXTRAS
-from ckptmgr.tree.lazy import is_tensor, read_each
-from ckptmgr.tree.walk import KeyPath
+from ckptmgr.serialization.lazy import is_tensor, read_each
 
 _MOST_NUMBERED = 2
 

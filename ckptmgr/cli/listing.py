@@ -12,7 +12,8 @@ from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, config_of, folder_of, ranking_of, scan_run
 from ckptmgr.config.policy import Keep, Mode, ranked, score
-from ckptmgr.errors import NotFoundError, log
+from ckptmgr.errors import NotFoundError
+from ckptmgr.logs import log
 from ckptmgr.storage import open_folder
 from ckptmgr.threads import run_parallel
 

@@ -13,7 +13,8 @@ from ckptmgr.config import policy
 from ckptmgr.config.files import PARSERS
 from ckptmgr.config.manager import CheckpointConfig, read_config
 from ckptmgr.config.policy import Mode
-from ckptmgr.errors import CheckpointError, StorageError, log
+from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.storage import Folder, open_folder, open_parent
 
 if TYPE_CHECKING:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.secrets import MASK, names_a_secret
-from ckptmgr.tree.lazy import LazyTensor, is_tensor
-from ckptmgr.tree.walk import KeyPath, Unknown
+from ckptmgr.serialization.lazy import LazyTensor, is_tensor
+from ckptmgr.serialization.walk import Unknown
 
 _SLICE = 1 << 20
 _MOST_CHARACTERS = 200

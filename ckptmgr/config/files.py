@@ -9,7 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import log
 
 _PREFIX = "CKPTMGR_"
 _JSON_STRING = r'("(?:\\.|[^"\\])*")'

@@ -22,10 +22,11 @@ from ckptmgr.deploy.manifest import MANIFEST, Destination
 from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import torchscript
 from ckptmgr.deploy.toolchains import require
-from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, log
-from ckptmgr.state.digests import digest
-from ckptmgr.state.fingerprint import members
-from ckptmgr.state.internals import MODULE_INTERNALS
+from ckptmgr.errors import ConflictError, DamagedError, NotFoundError
+from ckptmgr.logs import log
+from ckptmgr.objects.digests import digest
+from ckptmgr.objects.fingerprint import members
+from ckptmgr.objects.internals import MODULE_INTERNALS
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.errors import CheckpointError
-from ckptmgr.state.fsdp import FLAT
-from ckptmgr.state.wrappers import bare
-from ckptmgr.tree.sharded import is_a, is_sharded
+from ckptmgr.index.shards import is_a, is_sharded
+from ckptmgr.objects.fsdp import FLAT
+from ckptmgr.objects.wrappers import bare
 
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 _QUANTIZED = "Params4bit", "Int8Params"

@@ -15,10 +15,10 @@ from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError
 from ckptmgr.files import load
-from ckptmgr.state.handlers.averages import Shadows, copy_in
-from ckptmgr.state.handlers.base import Mismatch
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.registry import EXTRAS
+from ckptmgr.objects.handlers.averages import Shadows, copy_in
+from ckptmgr.objects.handlers.base import Mismatch
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.registry import EXTRAS
 
 
 class Exporter:

@@ -12,7 +12,7 @@ from torch import nn
 from ckptmgr.config.export import ExportConfig, InputSpec
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.files import load
-from ckptmgr.state.wrappers import unwrap
+from ckptmgr.objects.wrappers import unwrap
 
 BATCH = "batch"
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

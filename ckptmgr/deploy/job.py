@@ -19,8 +19,8 @@ from ckptmgr.deploy.errors import failing_as
 from ckptmgr.deploy.inputs import BATCH, DTYPES, Inputs, call
 from ckptmgr.deploy.outputs import flatten, plain_module
 from ckptmgr.errors import CheckpointError
-from ckptmgr.state.handlers.rng import GlobalRngHandler
-from ckptmgr.tree.sharded import is_a
+from ckptmgr.index.shards import is_a
+from ckptmgr.objects.handlers.rng import GlobalRngHandler
 
 
 class Built(NamedTuple):

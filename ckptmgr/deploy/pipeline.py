@@ -19,7 +19,8 @@ from ckptmgr.deploy.manifest import Artifact, Destination
 from ckptmgr.deploy.targets import TARGETS, huggingface
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import log
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, options_for
 from ckptmgr.versions import installed, library_versions

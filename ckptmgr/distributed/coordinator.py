@@ -16,7 +16,8 @@ import torch.distributed as dist
 from ckptmgr.config.manager import DEFAULT_TIMEOUT_S
 from ckptmgr.distributed.channel import Channel, Label, Patience, Replies
 from ckptmgr.distributed.interrupts import Interrupts
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import warn
 from ckptmgr.threads import script_has_ended
 
 T = TypeVar("T")
@@ -171,10 +172,10 @@ class Coordinator:
         other.channel = self.channel and self.channel.fork("background")
         return other
 
-    def warn(self, message: str) -> None:
+    def warn(self, code: str, text: str) -> None:
         """Log a warning on rank 0 only."""
         if self.rank == 0:
-            log.warning("%s", message)
+            warn(code, text)
 
     def hurry(self) -> None:
         """Wait only briefly for a rank with no heartbeat, since this one is on its way out."""

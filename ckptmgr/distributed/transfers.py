@@ -11,7 +11,8 @@ import torch.distributed as dist
 from ckptmgr import devices
 from ckptmgr.distributed.coordinator import Coordinator
 from ckptmgr.errors import CheckpointError, RankError
-from ckptmgr.tree.sharded import Box, Shard, overlaps
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.shards import Shard, overlaps
 
 BUCKET_BYTES = 32 << 20
 

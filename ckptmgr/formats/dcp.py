@@ -16,11 +16,11 @@ from ckptmgr.archive.sniffing import read_bytes, short_digest
 from ckptmgr.errors import CheckpointError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, is_plain_name
 from ckptmgr.formats.torch_save import open_zip
+from ckptmgr.index.boxes import Box
+from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, read
+from ckptmgr.serialization.unpickling import unpickle_lazily
 from ckptmgr.storage import Folder, Reader
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.lazy import LazyTensor, Store, StoredChunk, read
-from ckptmgr.tree.sharded import Box
-from ckptmgr.tree.unpickling import unpickle_lazily
 
 INDEX = ".metadata"
 

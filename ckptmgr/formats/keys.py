@@ -8,10 +8,10 @@ from typing import TypeVar
 import torch
 
 from ckptmgr.errors import MismatchError, join_truncated
-from ckptmgr.state.fsdp import FLAT, views
-from ckptmgr.state.internals import own_children, own_tensors, unsaved_names
-from ckptmgr.state.wrappers import unwrap
-from ckptmgr.tree.lazy import LazyTensor, is_tensor
+from ckptmgr.objects.fsdp import FLAT, views
+from ckptmgr.objects.internals import own_children, own_tensors, unsaved_names
+from ckptmgr.objects.wrappers import unwrap
+from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from ckptmgr.formats import keys
 from ckptmgr.formats.opening import TRAINER_STATE
 from ckptmgr.formats.optimizers import is_flat, is_optimizer
 from ckptmgr.formats.reader import CheckpointReader
-from ckptmgr.state.handlers.averages import COPY, SHADOWS
-from ckptmgr.state.registry import EXTRAS
-from ckptmgr.tree.lazy import LazyTensor, is_tensor, read
-from ckptmgr.tree.walk import find, only_scalars
+from ckptmgr.objects.handlers.averages import COPY, SHADOWS
+from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.serialization.lazy import LazyTensor, is_tensor, read
+from ckptmgr.serialization.walk import find, only_scalars
 
 # Our key, and then the others that tools and common scripts use for the same thing.
 _ALIASES = {

@@ -16,9 +16,9 @@ from ckptmgr.formats import dcp
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, is_plain_name
 from ckptmgr.formats.safetensors import open_safetensors
 from ckptmgr.formats.torch_save import open_legacy, open_zip
+from ckptmgr.serialization.lazy import read
 from ckptmgr.storage import Folder, Item, Location, open_folder, open_parent, protocol_of
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.lazy import read
 
 TRAINER_STATE = "trainer_state"
 

@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys
-from ckptmgr.tree.lazy import is_tensor
+from ckptmgr.serialization.lazy import is_tensor
 
 _GROUPS, _STATE = "param_groups.", "state."
 

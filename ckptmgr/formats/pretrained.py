@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckptmgr.errors import MismatchError, join_truncated, log
+from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys
 from ckptmgr.formats.reader import CheckpointReader
-from ckptmgr.state.wrappers import bare, parts, unwrap
-from ckptmgr.tree.lazy import LazyTensor, Store, fill, is_tensor, read
+from ckptmgr.logs import log
+from ckptmgr.objects.wrappers import bare, parts, unwrap
+from ckptmgr.serialization.lazy import LazyTensor, Store, fill, is_tensor, read
 
 _PEFT_PREFIX = "base_model.model."
 # The settings that change what an adapter computes, and not the shapes of its weights.

@@ -13,9 +13,9 @@ from ckptmgr.archive.reader import twice
 from ckptmgr.archive.sniffing import read_bytes
 from ckptmgr.errors import DamagedError, join_truncated
 from ckptmgr.progress import progress
+from ckptmgr.serialization.plain import Note
 from ckptmgr.storage import Folder, Reader
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.plain import Note
 
 _MAPPED_BYTES = 2 << 20
 _GAP_BYTES = 64

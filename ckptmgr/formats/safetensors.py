@@ -15,7 +15,7 @@ from ckptmgr.archive.sniffing import fingerprint, read_bytes
 from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, parse_json
-from ckptmgr.tree.lazy import LazyTensor, Store, StoredChunk
+from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk
 
 _TORCH_NAMES = {
     "BOOL": "bool",

@@ -13,14 +13,17 @@ from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import PICKLE, ArchiveReader, damaged
 from ckptmgr.catalog.shards import read_shard
 from ckptmgr.devices import tensor_over
-from ckptmgr.state.registry import EXTRAS
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.entries import TensorEntry
+from ckptmgr.index.paths import KeyPath
+from ckptmgr.index.shards import Shard
+from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.serialization.indexing import TensorRef
+from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, batches, read_all
+from ckptmgr.serialization.pickling import pickle_tree
+from ckptmgr.serialization.plain import replace_at
+from ckptmgr.serialization.walk import walk
 from ckptmgr.storage import Folder
-from ckptmgr.tree.index import TensorEntry, TensorRef
-from ckptmgr.tree.lazy import LazyTensor, Store, StoredChunk, batches, read_all
-from ckptmgr.tree.pickling import pickle_tree
-from ckptmgr.tree.plain import replace_at
-from ckptmgr.tree.sharded import Box, Shard
-from ckptmgr.tree.walk import KeyPath, walk
 
 LAYOUT = "shards.json"
 

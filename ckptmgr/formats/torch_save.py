@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.archive.limits import MAX_PICKLE_BYTES
-from ckptmgr.archive.pickle_scan import CUT_SHORT, scan_pickle
 from ckptmgr.archive.reader import PICKLE, ArchiveReader, damaged, twice
 from ckptmgr.archive.slices import Evidence
 from ckptmgr.archive.sniffing import fingerprint, read_bytes
@@ -16,9 +15,10 @@ from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile
 from ckptmgr.formats.shards import LAYOUT, ShardStore
-from ckptmgr.tree.lazy import LazyTensor, Store, StoredChunk
-from ckptmgr.tree.rebuilding import Window, assemble, records_for
-from ckptmgr.tree.unpickling import unpickle, unpickle_lazily
+from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk
+from ckptmgr.serialization.pickle_scan import CUT_SHORT, scan_pickle
+from ckptmgr.serialization.rebuilding import Window, assemble, records_for
+from ckptmgr.serialization.unpickling import unpickle, unpickle_lazily
 
 TYPES = "types.pkl"
 

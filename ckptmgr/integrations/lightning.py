@@ -8,14 +8,15 @@ from importlib import import_module
 from typing import Any
 
 from ckptmgr.archive.buffers import BufferPool
-from ckptmgr.errors import CheckpointError, MismatchError, join_truncated, log
+from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
 from ckptmgr.files import Saving
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.integrations.s3_reading import S3Reading, stand_in_for_s3fs
+from ckptmgr.logs import log
+from ckptmgr.serialization.lazy import read
+from ckptmgr.serialization.walk import Unknown, find
 from ckptmgr.storage import Location, open_parent, protocol_of
 from ckptmgr.threads import Background
-from ckptmgr.tree.lazy import read
-from ckptmgr.tree.walk import Unknown, find
 
 __all__ = ["CheckpointIO"]
 

@@ -21,9 +21,9 @@ from ckptmgr.errors import (
     NotFoundError,
     StorageError,
     join_truncated,
-    log,
 )
 from ckptmgr.formats import open_checkpoint
+from ckptmgr.logs import log
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Folder, Location, open_folder, open_parent, same_folder
 

@@ -8,7 +8,7 @@ import torch
 
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.errors import CheckpointError
-from ckptmgr.state.args import record_args
+from ckptmgr.objects.args import record_args
 
 # Keys that change with every launch: what a launcher sets, and which checkpoint to resume.
 _OF_THE_LAUNCH = re.compile(

@@ -20,13 +20,15 @@ from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.coordinator import Phase
 from ckptmgr.distributed.transfers import Transfer, needs_relay, relay_device
 from ckptmgr.errors import CheckpointError, DamagedError
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.paths import KeyPath
+from ckptmgr.index.shards import Shard, held_by, shards_of
+from ckptmgr.index.tensors import tie_of
 from ckptmgr.loading.plan import ChunkEntry, ChunkId, Needs, ReadPlan, Stage, plan_read
-from ckptmgr.state.handlers.base import Saved
-from ckptmgr.state.targets import Targets
-from ckptmgr.tree.lazy import LazyTensor, Store, StoredChunk, batches, fill, read, read_all
-from ckptmgr.tree.sharded import Box, Shard, held_by, shards_of
-from ckptmgr.tree.tensors import tie_of
-from ckptmgr.tree.walk import KeyPath, find, walk
+from ckptmgr.objects.handlers.base import Saved
+from ckptmgr.objects.targets import Targets
+from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, batches, fill, read, read_all
+from ckptmgr.serialization.walk import find, walk
 
 _SPARE_BYTES = 256 << 20
 _MAPPED_BYTES = 2 << 20

@@ -19,13 +19,13 @@ from ckptmgr.formats.layouts import (
 )
 from ckptmgr.formats.reader import CheckpointReader, not_imported
 from ckptmgr.loading.selection import no_model
-from ckptmgr.state.handlers.averages import AverageHandler
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.handlers.objects import SchedulerHandler
-from ckptmgr.state.handlers.optimizers import OptimizerHandler
-from ckptmgr.state.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry
-from ckptmgr.tree.unpickling import untrusted
-from ckptmgr.tree.walk import Unknown, find
+from ckptmgr.objects.handlers.averages import AverageHandler
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.handlers.objects import SchedulerHandler
+from ckptmgr.objects.handlers.optimizers import OptimizerHandler
+from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry
+from ckptmgr.serialization.unpickling import untrusted
+from ckptmgr.serialization.walk import Unknown, find
 
 
 class Translation(NamedTuple):

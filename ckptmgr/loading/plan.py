@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.distributed.transfers import BUCKET_BYTES, Move, TransferPlan, plan_transfers
-from ckptmgr.tree.index import SMALL_BYTES
-from ckptmgr.tree.sharded import Box, Boxes
+from ckptmgr.index.boxes import Box, Boxes
+from ckptmgr.index.entries import SMALL_BYTES
 
 Needs = Mapping[int, Sequence[Box]]
 """The boxes that a rank needs of each tensor, by the tensor's number."""

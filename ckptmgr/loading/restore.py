@@ -7,16 +7,16 @@ from functools import partial
 import torch
 
 from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
-from ckptmgr.state.copies import average_of, start_average, watch_copies
-from ckptmgr.state.handlers.base import Handler, Mismatch, Saved
-from ckptmgr.state.handlers.in_place import InPlaceHandler
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.handlers.objects import SchedulerHandler, StatefulHandler
-from ckptmgr.state.handlers.optimizers import OptimizerHandler
-from ckptmgr.state.metadata import ObjectMetadata
-from ckptmgr.state.registry import FILE_KEYS, KEYWORDS, RNG, Registry, settings
-from ckptmgr.state.targets import Targets
-from ckptmgr.tree.sharded import is_sharded
+from ckptmgr.index.shards import is_sharded
+from ckptmgr.objects.copies import average_of, start_average, watch_copies
+from ckptmgr.objects.handlers.base import Handler, Mismatch, Saved
+from ckptmgr.objects.handlers.in_place import InPlaceHandler
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.handlers.objects import SchedulerHandler, StatefulHandler
+from ckptmgr.objects.handlers.optimizers import OptimizerHandler
+from ckptmgr.objects.metadata import ObjectMetadata
+from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, RNG, Registry, settings
+from ckptmgr.objects.targets import Targets
 
 Load = Callable[[], object]
 

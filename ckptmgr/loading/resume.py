@@ -20,7 +20,6 @@ from ckptmgr.errors import (
     NotFoundError,
     StorageError,
     join_truncated,
-    log,
 )
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.loading.choice import Adoption, Candidate, FolderView, ResumeSource, RunListing
@@ -29,17 +28,18 @@ from ckptmgr.loading.fetch import Fetch
 from ckptmgr.loading.foreign import ForeignReader, Translation
 from ckptmgr.loading.restore import Restore
 from ckptmgr.loading.selection import RankStates, for_rank, select
-from ckptmgr.state import digests, stages
-from ckptmgr.state.frozen import hash_shards
-from ckptmgr.state.handlers.base import Saved
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.metadata import RankState
-from ckptmgr.state.registry import EXTRAS, Registry
+from ckptmgr.logs import log
+from ckptmgr.objects import digests, stages
+from ckptmgr.objects.frozen import hash_shards
+from ckptmgr.objects.handlers.base import Saved
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.metadata import RankState
+from ckptmgr.objects.registry import EXTRAS, Registry
+from ckptmgr.serialization.lazy import read
+from ckptmgr.serialization.unpickling import untrusted
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.storage import open_parent
 from ckptmgr.threads import collector_paused
-from ckptmgr.tree.lazy import read
-from ckptmgr.tree.unpickling import untrusted
 from ckptmgr.versions import library_versions
 
 _MOST_LISTINGS = 20
@@ -98,7 +98,9 @@ class Resume:
         if isinstance(info, Adoption):
             self._adopt(info)
             if self._options.start:
-                self._coordinator.warn("start= needs a source, so this run begins at N=0.")
+                self._coordinator.warn(
+                    "start-without-source", "start= needs a source, so this run begins at N=0."
+                )
             return None
         seconds = perf_counter() - self._started
         if self._coordinator.rank == 0:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptmgr.errors import MismatchError, join_truncated
-from ckptmgr.state import stages
-from ckptmgr.state.handlers.base import Saved
-from ckptmgr.state.local import with_local
-from ckptmgr.state.metadata import LOCAL, RankState
-from ckptmgr.state.registry import EXTRAS, FILE_KEYS, RNG, Registry
+from ckptmgr.objects import stages
+from ckptmgr.objects.handlers.base import Saved
+from ckptmgr.objects.local import with_local
+from ckptmgr.objects.metadata import LOCAL, RankState
+from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, RNG, Registry
 
 
 class RankStates(NamedTuple):

@@ -13,21 +13,23 @@ from ckptmgr.archive.memory import ranks_on_host
 from ckptmgr.archive.reader import PICKLE
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
 from ckptmgr.formats.shards import commit_records
+from ckptmgr.index.entries import SMALL_BYTES, TensorEntry, TensorIndex
+from ckptmgr.index.paths import show_path
+from ckptmgr.index.shards import held_by
+from ckptmgr.index.tensors import compact_on_host, host_bytes
+from ckptmgr.logs import log
+from ckptmgr.objects import local, stages
+from ckptmgr.objects.capture import Capture
+from ckptmgr.objects.handlers.base import Saved
+from ckptmgr.objects.metadata import LOCAL
+from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, Registry
 from ckptmgr.saving.frozen_base import FrozenBase
 from ckptmgr.saving.plan import Layout, WritePlan, WritePlans, plan_write
 from ckptmgr.saving.replicas import Fingerprints, Replica, compare, take_fingerprints
-from ckptmgr.state import local, stages
-from ckptmgr.state.capture import Capture
-from ckptmgr.state.handlers.base import Saved
-from ckptmgr.state.metadata import LOCAL
-from ckptmgr.state.registry import EXTRAS, FILE_KEYS, Registry
-from ckptmgr.tree.index import SMALL_BYTES, Indexed, TensorEntry, TensorIndex, entries_in
-from ckptmgr.tree.pickling import pickle_tree
-from ckptmgr.tree.sharded import held_by
-from ckptmgr.tree.tensors import compact_on_host, host_bytes
-from ckptmgr.tree.walk import show_path
+from ckptmgr.serialization.indexing import Indexed, entries_in
+from ckptmgr.serialization.pickling import pickle_tree
 
 Tail = Callable[[], Mapping[str, bytes]]
 """Returns the records that follow the tensors. It uses no live object, so any thread may run it."""

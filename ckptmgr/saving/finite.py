@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from ckptmgr.errors import DivergedError
-from ckptmgr.tree.index import Role, TensorEntry
-from ckptmgr.tree.walk import show_path
+from ckptmgr.index.entries import Role, TensorEntry
+from ckptmgr.index.paths import show_path
 
 # Bit patterns of infinity. With the sign bit off, NaN is anything above.
 _INFINITY = {

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ckptmgr.distributed.coordinator import Phase, Result
-from ckptmgr.state.capture import Digests
-from ckptmgr.state.digests import Hashes, join, measure
-from ckptmgr.state.fsdp import is_trainable
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.local import ignored_keys
-from ckptmgr.state.registry import Registry
-from ckptmgr.tree.sharded import Box
+from ckptmgr.index.boxes import Box
+from ckptmgr.objects.capture import Digests
+from ckptmgr.objects.digests import Hashes, join, measure
+from ckptmgr.objects.fsdp import is_trainable
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.local import ignored_keys
+from ckptmgr.objects.registry import Registry
 
 Key = tuple[str, str]
 """A module's name, and a key of its state."""

@@ -11,9 +11,9 @@ from ckptmgr.archive.writer import Place, end_of, lay_out, records_in
 from ckptmgr.distributed.transfers import BUCKET_BYTES, Move, TransferPlan, plan_transfers
 from ckptmgr.errors import CheckpointError
 from ckptmgr.formats.shards import StoredShard
-from ckptmgr.tree.index import SMALL_BYTES, Role, TensorEntry, TensorIndex
-from ckptmgr.tree.sharded import Box, Boxes
-from ckptmgr.tree.walk import show_path
+from ckptmgr.index.boxes import Box, Boxes
+from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex
+from ckptmgr.index.paths import show_path
 
 Mode = Literal["main", "node", "all", "sharded"]
 

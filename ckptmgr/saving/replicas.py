@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.errors import CheckpointError, join_truncated
-from ckptmgr.state.registry import EXTRAS
-from ckptmgr.tree.index import SMALL_BYTES, Role, TensorEntry
-from ckptmgr.tree.sharded import Box, ShardedTensor
-from ckptmgr.tree.tensors import checksums, to_host
-from ckptmgr.tree.walk import KeyPath, show_path
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry
+from ckptmgr.index.paths import KeyPath, show_path
+from ckptmgr.index.shards import ShardedTensor
+from ckptmgr.index.tensors import checksums, to_host
+from ckptmgr.objects.registry import EXTRAS
 
 _SAMPLED = 16
 

@@ -15,14 +15,15 @@ from ckptmgr.config import policy
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.transfers import Transfer, TransferPlan, needs_relay, relay_device
-from ckptmgr.errors import CheckpointError, RankError, log
+from ckptmgr.errors import CheckpointError, RankError
+from ckptmgr.logs import log
+from ckptmgr.objects.registry import Registry
+from ckptmgr.objects.steps import StepWatch
 from ckptmgr.saving.assembly import Assembler
 from ckptmgr.saving.plan import Layout, Mode
 from ckptmgr.saving.staging import Staging
 from ckptmgr.saving.stopping import Stopping
 from ckptmgr.saving.writer import Write, probe
-from ckptmgr.state.registry import Registry
-from ckptmgr.state.steps import StepWatch
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.storage import Folder, open_folder
 from ckptmgr.storage.base import one_writer_only
@@ -112,14 +113,16 @@ class Saver:
             return
         if is_gone:
             self._coordinator.warn(
-                f"{file_name(request.number)} is gone, so the state is saved again."
+                "checkpoint-gone",
+                f"{file_name(request.number)} is gone, so the state is saved again.",
             )
         if has_moved and (latest or is_gone):
             number = max(request.number, saved or 0)
             location = self.save(Request(number, name=f"after-{number}"))
             self._coordinator.warn(
+                "trained-after-last-n",
                 f"Training went on after N={number}, so the last state is in {location}, which "
-                "resume() does not pick by itself. Call maybe_save before you leave the loop."
+                "resume() does not pick by itself. Call maybe_save before you leave the loop.",
             )
         elif is_unsaved or is_gone:
             self.save(request)

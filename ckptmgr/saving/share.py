@@ -11,13 +11,14 @@ from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, copy
 from ckptmgr.archive.writer import ArchiveWriter, Chunk, Sink, pieces
 from ckptmgr.distributed.transfers import Lookup, Transfer
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.entries import TensorEntry
+from ckptmgr.index.shards import Shard, ShardedTensor, held_by, overlaps, shards_of
+from ckptmgr.index.tensors import flat_view, host_bytes
 from ckptmgr.saving.finite import check_finite
 from ckptmgr.saving.plan import FilePlan
 from ckptmgr.storage import Folder
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.index import TensorEntry
-from ckptmgr.tree.sharded import Box, Shard, ShardedTensor, held_by, overlaps, shards_of
-from ckptmgr.tree.tensors import flat_view, host_bytes
 
 _COPY_THREADS = 8
 

@@ -9,7 +9,8 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import log
 
 _listeners: set["StopSignals"] = set()
 _earlier: dict[int, Any] = {}  # the handlers that ours has replaced

@@ -8,10 +8,10 @@ from ckptmgr.archive.buffers import BufferPool, allocate_staging
 from ckptmgr.archive.memory import ranks_on_host
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
-from ckptmgr.state.capture import expected_bytes
-from ckptmgr.state.registry import Registry
+from ckptmgr.index.shards import held_by
+from ckptmgr.objects.capture import expected_bytes
+from ckptmgr.objects.registry import Registry
 from ckptmgr.storage import Folder
-from ckptmgr.tree.sharded import held_by
 
 _WARM_AFTER_S = 1.0  # a `resume` usually comes first, and has better use for the memory
 

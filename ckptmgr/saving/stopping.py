@@ -5,7 +5,8 @@ from time import monotonic, time
 from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
+from ckptmgr.logs import log
 from ckptmgr.saving.signals import StopSignals
 
 _USUAL_GRACE_S = 30.0  # by default, torchrun's and Kubernetes's
@@ -62,10 +63,11 @@ class Stopping:
         if self._is_watching and self._calls > 1 and gap_s > _USUAL_GRACE_S:
             self._is_watching = False
             self._coordinator.warn(
+                "slow-to-stop",
                 f"{gap_s:.0f} s passed without a call of save or maybe_save, and by default a job "
                 f"is often killed {_USUAL_GRACE_S:.0f} s after its stop signal. Call maybe_save "
                 "every step, pass a deadline, or give the job longer, as torchrun's "
-                "--shutdown-timeout does."
+                "--shutdown-timeout does.",
             )
 
     def note_save(self, total_s: float) -> None:

@@ -18,9 +18,9 @@ from ckptmgr.errors import CheckpointError, NotFoundError, RankError, StorageErr
 from ckptmgr.saving.assembly import Assembly
 from ckptmgr.saving.plan import Mode
 from ckptmgr.saving.share import Share, in_parts, sources_in
+from ckptmgr.serialization.pickling import pickle_tree
 from ckptmgr.storage import Folder, Receipt, Upload
 from ckptmgr.threads import run_parallel
-from ckptmgr.tree.pickling import pickle_tree
 
 _PROBE_BYTES = 4096
 

@@ -14,10 +14,11 @@ from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.catalog.listing import ranking_for, scores_beside
 from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.config.policy import Keep, ranked
-from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, join_truncated, log
+from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, join_truncated
 from ckptmgr.formats import open_checkpoint
+from ckptmgr.logs import log
+from ckptmgr.serialization.lazy import is_tensor, read_each
 from ckptmgr.storage import Location, open_folder
-from ckptmgr.tree.lazy import is_tensor, read_each
 from ckptmgr.weights.finding import bare_weights
 
 _SLICE = 1 << 20

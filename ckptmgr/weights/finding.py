@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckptmgr.errors import CheckpointError, MismatchError, join_truncated, log
+from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader, keys
 from ckptmgr.formats.layouts import by_shape, is_weights, layout_of, without_count
 from ckptmgr.formats.reader import not_imported
-from ckptmgr.state.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.local import only_rank_0s
-from ckptmgr.state.metadata import LOCAL, ObjectMetadata
-from ckptmgr.state.registry import EXTRAS
-from ckptmgr.tree.lazy import is_tensor
+from ckptmgr.logs import log
+from ckptmgr.objects.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.local import only_rank_0s
+from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
+from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.serialization.lazy import is_tensor
 
 _STATS = ("running_mean", "running_var", "num_batches_tracked")
 

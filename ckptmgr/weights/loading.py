@@ -11,26 +11,27 @@ from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.catalog.position import Tracker
 from ckptmgr.config.weights import InitFrom, WeightOptions
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import MismatchError, log
+from ckptmgr.errors import MismatchError
 from ckptmgr.formats import CheckpointReader, open_checkpoint
 from ckptmgr.formats.reader import not_imported
+from ckptmgr.index.shards import held_by, is_sharded
 from ckptmgr.loading.fetch import Fetch
-from ckptmgr.state.copies import average_of, start_average, watch_copies
-from ckptmgr.state.digests import join
-from ckptmgr.state.frozen import hash_shards
-from ckptmgr.state.handlers.averages import Part, Shadows
-from ckptmgr.state.handlers.base import Mismatch, Saved
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.internals import with_versions
-from ckptmgr.state.local import only_rank_0s
-from ckptmgr.state.metadata import LOCAL
-from ckptmgr.state.registry import Registry
-from ckptmgr.state.stages import held_elsewhere
-from ckptmgr.state.targets import Targets
+from ckptmgr.logs import log
+from ckptmgr.objects.copies import average_of, start_average, watch_copies
+from ckptmgr.objects.digests import join
+from ckptmgr.objects.frozen import hash_shards
+from ckptmgr.objects.handlers.averages import Part, Shadows
+from ckptmgr.objects.handlers.base import Mismatch, Saved
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.internals import with_versions
+from ckptmgr.objects.local import only_rank_0s
+from ckptmgr.objects.metadata import LOCAL
+from ckptmgr.objects.registry import Registry
+from ckptmgr.objects.stages import held_elsewhere
+from ckptmgr.objects.targets import Targets
+from ckptmgr.serialization.lazy import LazyTensor, is_tensor
+from ckptmgr.serialization.plain import revive
 from ckptmgr.storage import Location
-from ckptmgr.tree.lazy import LazyTensor, is_tensor
-from ckptmgr.tree.plain import revive
-from ckptmgr.tree.sharded import held_by, is_sharded
 from ckptmgr.weights.finding import cast, find_weights, handler_for
 from ckptmgr.weights.matching import Offered, as_published, pick
 from ckptmgr.weights.report import WeightsReport
@@ -126,7 +127,7 @@ def initialize(
         for message in stale():
             log.warning("%s", message)
     if report.unknown_classes:
-        coordinator.warn(not_imported(report.source, report.unknown_classes))
+        coordinator.warn("unknown-classes", not_imported(report.source, report.unknown_classes))
 
 
 def _load(
@@ -168,7 +169,7 @@ def _load(
         fetch.verify()
         fetch.load(guard)
     if local := source.value.about.get(LOCAL):
-        coordinator.warn(only_rank_0s(report.source, local))
+        coordinator.warn("rank-0-weights", only_rank_0s(report.source, local))
     return report
 
 

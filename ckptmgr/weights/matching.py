@@ -12,17 +12,17 @@ import torch
 from ckptmgr.config.weights import WeightOptions
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader, keys, pretrained
+from ckptmgr.index.shards import is_sharded
+from ckptmgr.objects.conditions import mode_at
+from ckptmgr.objects.frozen import matching
+from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.internals import Versions, versions_of, with_versions
+from ckptmgr.objects.metadata import ObjectMetadata
+from ckptmgr.objects.packed import has_any_shape
 from ckptmgr.secrets import mask_urls
-from ckptmgr.state.conditions import mode_at
-from ckptmgr.state.frozen import matching
-from ckptmgr.state.handlers.modules import ModuleHandler
-from ckptmgr.state.handlers.packed import has_any_shape
-from ckptmgr.state.internals import Versions, versions_of, with_versions
-from ckptmgr.state.metadata import ObjectMetadata
-from ckptmgr.tree.lazy import fill
-from ckptmgr.tree.sharded import is_sharded
-from ckptmgr.tree.unpickling import untrusted
-from ckptmgr.tree.walk import Unknown, find
+from ckptmgr.serialization.lazy import fill
+from ckptmgr.serialization.unpickling import untrusted
+from ckptmgr.serialization.walk import Unknown, find
 from ckptmgr.weights.report import WeightsReport, differences
 
 _SAMPLED = 24

@@ -15,12 +15,12 @@ from ckptmgr.archive.buffers import allocate, copy
 from ckptmgr.errors import CheckpointError, MismatchError
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.safetensors import CODES, header_for
+from ckptmgr.index.tensors import compact_on_host, tie_of, why_unsavable
+from ckptmgr.objects.args import record_args
 from ckptmgr.progress import progress
-from ckptmgr.state.args import record_args
+from ckptmgr.serialization.lazy import read
 from ckptmgr.storage import Location, open_parent
 from ckptmgr.threads import Task, run_parallel
-from ckptmgr.tree.lazy import read
-from ckptmgr.tree.tensors import compact_on_host, tie_of, why_unsavable
 from ckptmgr.weights.finding import cast, handler_for
 
 _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr.distributed import transfers
+from ckptmgr.index import boxes
 from ckptmgr.loading import fetch
 from ckptmgr.loading import plan as read_plan
 from ckptmgr.saving import plan as write_plan
 from ckptmgr.saving import saver
 from ckptmgr.storage import local
-from ckptmgr.tree import sharded
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -31,7 +31,7 @@ MODES = {"main": {}, "all": {"write_on": "all"}, "sharded": {"sharded": True}}
 def in_small_pieces():
     """Have a tiny model cross the bounds of chunks, slabs and buckets."""
     transfers.BUCKET_BYTES = write_plan.BUCKET_BYTES = read_plan.BUCKET_BYTES = 30_000
-    sharded._SLAB_BYTES = 3000
+    boxes._SLAB_BYTES = 3000
     local.LocalFolder.chunk_size = lambda self, size: 8192
 
 

@@ -11,8 +11,8 @@ import torch
 import ckptmgr
 from ckptmgr import CheckpointError, DamagedError, NotFoundError
 from ckptmgr.formats import open_checkpoint
+from ckptmgr.serialization.lazy import read
 from ckptmgr.storage import open_folder
-from ckptmgr.tree.lazy import read
 from tests.formats import writers
 from tests.formats.writers import counting_reads, save_dcp, save_legacy, save_shards
 from tests.helpers import assert_same, files_in, put_bytes

@@ -81,7 +81,7 @@ def test_a_host_that_cannot_hold_the_file_resumes_it(tmp_path):
 @pytest.fixture
 def no_room(monkeypatch):
     monkeypatch.setattr("ckptmgr.loading.fetch.available_bytes", lambda: 0)
-    monkeypatch.setattr("ckptmgr.tree.sharded._SLAB_BYTES", 3000)
+    monkeypatch.setattr("ckptmgr.index.boxes._SLAB_BYTES", 3000)
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ckptmgr.distributed.transfers import BUCKET_BYTES
+from ckptmgr.index.boxes import Box
 from ckptmgr.loading.plan import ChunkEntry, plan_read
-from ckptmgr.tree.sharded import Box
 
 ROWS = 1024
 WHOLE = Box.whole((ROWS, ROWS))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointError
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.entries import TensorEntry
 from ckptmgr.saving.plan import Layout, plan_write
-from ckptmgr.tree.index import TensorEntry
-from ckptmgr.tree.sharded import Box
 
 CHUNK = 8 << 20
 ROWS = 4096

@@ -13,7 +13,8 @@ from omegaconf import OmegaConf
 
 import ckptmgr
 from ckptmgr import CheckpointError, DamagedError
-from ckptmgr.archive import pickle_scan, zipformat
+from ckptmgr.archive import zipformat
+from ckptmgr.serialization import pickle_scan
 from tests.formats.writers import save_dcp, save_legacy
 from tests.helpers import Training, assert_same, data_start, run_python
 from tests.trials import figure, rounds

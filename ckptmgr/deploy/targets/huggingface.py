@@ -14,8 +14,8 @@ from ckptmgr.deploy.errors import ParityError, failing_as
 from ckptmgr.deploy.job import Built, Job
 from ckptmgr.deploy.toolchains import require_modules
 from ckptmgr.errors import CheckpointError, join_truncated
-from ckptmgr.state.wrappers import unwrap
-from ckptmgr.tree.sharded import is_a
+from ckptmgr.index.shards import is_a
+from ckptmgr.objects.wrappers import unwrap
 
 _PEFT_PREFIX = "base_model.model."
 

@@ -8,7 +8,7 @@ from ckptmgr.deploy.entries import Entry
 from ckptmgr.deploy.errors import ParityError, failing_as
 from ckptmgr.deploy.job import Built, Job
 from ckptmgr.errors import join_truncated
-from ckptmgr.state.digests import digest
+from ckptmgr.objects.digests import digest
 from ckptmgr.weights import save_safetensors
 
 

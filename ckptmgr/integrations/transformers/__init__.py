@@ -8,9 +8,10 @@ from transformers import Trainer
 
 from ckptmgr.config.manager import read_config
 from ckptmgr.config.policy import Keep, Retention, rules
-from ckptmgr.errors import CheckpointError, join_truncated, log
+from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.integrations.transformers.hooks import METHODS, Hooks
 from ckptmgr.integrations.transformers.manager import TrainerManager, best_metric
+from ckptmgr.logs import log
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.storage import Location
 

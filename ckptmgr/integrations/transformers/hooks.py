@@ -9,7 +9,7 @@ from typing import Any
 from transformers import EarlyStoppingCallback, Trainer, TrainerState
 from transformers.trainer_utils import has_length
 
-from ckptmgr.errors import CheckpointError, log
+from ckptmgr.errors import CheckpointError
 from ckptmgr.integrations.transformers.manager import TrainerManager
 from ckptmgr.integrations.transformers.progress import (
     Progress,
@@ -20,6 +20,7 @@ from ckptmgr.integrations.transformers.progress import (
     set_host_streams,
 )
 from ckptmgr.loading.choice import ResumeSource
+from ckptmgr.logs import log
 
 METHODS = {
     "train": "resume_from_checkpoint trial ignore_keys_for_eval",

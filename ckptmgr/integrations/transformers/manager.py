@@ -13,9 +13,10 @@ from transformers import Trainer
 
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.config.manager import read_config
-from ckptmgr.errors import CheckpointError, MismatchError, log
+from ckptmgr.errors import CheckpointError, MismatchError
 from ckptmgr.integrations.transformers.progress import Progress, RankProgress
 from ckptmgr.loading.choice import ResumeSource
+from ckptmgr.logs import log
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, open_folder, open_parent, options_for

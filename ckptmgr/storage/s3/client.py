@@ -14,7 +14,8 @@ from botocore.client import BaseClient
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
-from ckptmgr.errors import CheckpointError, StorageError, log
+from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.logs import log
 from ckptmgr.secrets import MASK
 from ckptmgr.storage.base import reporting
 from ckptmgr.storage.s3.options import Options, check_options, connect, secrets_in

@@ -9,7 +9,7 @@ import xxhash
 from botocore.exceptions import ClientError
 from isal.isal_zlib import crc32
 
-from ckptmgr.errors import log
+from ckptmgr.logs import log
 from ckptmgr.storage.base import MIB, Receipt, Ticket, merge_ranges
 from ckptmgr.storage.s3.client import Feature, code_of
 from ckptmgr.storage.s3.objects import S3Object, Version

@@ -1,0 +1,48 @@
+"""The `TensorIndex`: what a rank has of each tensor that is to be stored."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.paths import KeyPath
+
+SMALL_BYTES = 16 << 10
+"""Below this size, a tensor is not worth sharing out among the ranks."""
+
+
+class Role(IntEnum):
+    """What a tensor is used for. One with several roles gets the highest."""
+
+    OTHER = 0
+    BUFFER = 1
+    OPTIMIZER_STATE = 2
+    FROZEN = 3
+    PARAMETER = 4
+    """It may change, though no registered optimizer trains it, as in a moving average."""
+    TRAINED = 5
+
+
+class TensorEntry(NamedTuple):
+    """Values that are stored together, in row-major order. Equal entries on two ranks are replicas.
+
+    That is one tensor, or else a flat run of memory, with `views` for the tensors that lie in it.
+    """
+
+    path: KeyPath
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    role: Role = Role.OTHER
+    in_shards: bool = False
+    views: tuple[object, ...] = ()
+    is_unresolved: bool = False
+    """Whether it is a conjugate or negative view, so that its memory does not hold its values."""
+
+
+TensorIndex = dict[TensorEntry, tuple[Box, ...] | None]
+"""A rank's entries, each with the boxes that it holds, or None for all. It has no live tensor."""
+
+Tensors = dict[TensorEntry, torch.Tensor]
+"""Each entry's live values."""

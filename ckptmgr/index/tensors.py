@@ -1,0 +1,108 @@
+"""What can be saved of a tensor, and how to get at its bytes."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+import xxhash
+
+from ckptmgr.index.shards import PLAIN_TENSORS, is_sharded
+
+# Tensor.numpy() would do, but it marks the storage as not resizable for good.
+_view_of_address = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_READ_ONLY = 0x100
+_GRID = 256
+_PACKED = {torch.quint4x2, torch.quint2x4}
+
+
+def is_flattened(tensor: object) -> bool:
+    """Tell whether `tensor` is this rank's shard of a parameter that FSDP1 has flattened."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+
+
+def why_unsavable(tensor: torch.Tensor) -> str | None:
+    """Return why a tensor cannot be saved as it is, or None if it can."""
+    if (kind := type(tensor)) is not torch.Tensor and is_flattened(tensor):
+        return "it is one shard of a parameter, which only its FSDP wrapper can make whole"
+    if kind not in PLAIN_TENSORS:
+        if torch.nn.parameter.is_lazy(tensor):
+            return "it belongs to a lazy layer that has not run yet"
+        if is_sharded(tensor):
+            return "it is sharded, and only a manager's shared state can gather it"
+        if kind.__name__ == "ShardedTensor":
+            return "it is a ShardedTensor, and only DTensors can be gathered"
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return f"a {kind.__name__} cannot be stored as plain bytes"
+    if tensor.is_meta:
+        return "it is on the meta device and has no data"
+    if tensor.is_nested or tensor.is_mkldnn:
+        return "nested and MKL-DNN tensors are not supported"
+    if tensor.dtype in _PACKED:
+        return f"{tensor.dtype} is not supported"
+    is_dense = tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
+    if is_dense and not base_address(tensor) and tensor.numel():
+        return "its storage has been freed"
+    return None
+
+
+def base_address(tensor: torch.Tensor) -> int:
+    """Return where a tensor's storage begins."""
+    offset = int(tensor.storage_offset())
+    return tensor.data_ptr() - offset * tensor.itemsize if offset else tensor.data_ptr()
+
+
+def tie_of(tensor: torch.Tensor) -> object:
+    """Return a key that two tensors share only if they are the same view of the same memory."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a dense tensor's values as they read, in row-major order in host memory."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def host_bytes(tensor: torch.Tensor, size: int, at: int = 0) -> memoryview:
+    """Return `size` of a host tensor's bytes, from `at` on. The caller keeps the tensor alive."""
+    return _view_of_address(tensor.data_ptr() + at, size, _READ_ONLY) if size else memoryview(b"")
+
+
+def flat_view(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """Return `length` elements of a tensor's storage, from its first element on."""
+    return tensor.detach().as_strided((length,), (1,))
+
+
+def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return small flat tensors in host memory, with one copy for all of a device and dtype."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    found: dict[int, torch.Tensor] = {}
+    for indices in groups.values():
+        joined = torch.cat(members := [tensors[index] for index in indices]).cpu()
+        found.update(zip(indices, joined.split([*map(len, members)]), strict=True))
+    return [found[index] for index in range(len(tensors))]
+
+
+def checksums(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """Return a checksum of each dense tensor's bits, computed on its own device.
+
+    The bits are added up as integers, by the rows and by the columns of a grid, so that a value in
+    another place shows too.
+    """
+    sums = []
+    for tensor in tensors:
+        data = tensor.detach().resolve_conj().resolve_neg().contiguous()
+        data = flat_view(data, data.numel()).view(torch.uint8)
+        data = data.clone() if data.storage_offset() % 8 else data
+        cut = len(data) // (8 * _GRID) * 8 * _GRID
+        if cut:
+            words = data[:cut].view(torch.int64)
+            totals = words.view(_GRID, -1).sum(1), words.view(-1, _GRID).sum(0)
+            data = torch.cat([*(total.view(torch.uint8) for total in totals), data[cut:]])
+        sums.append(data)
+    return [xxhash.xxh3_128_digest(host_bytes(data, len(data))) for data in to_host(sums)]

@@ -1,0 +1,31 @@
+"""The logger `ckptmgr`, and the warnings that it carries."""
+
+import logging
+from typing import NamedTuple
+
+from ckptmgr.secrets import mask_urls
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    record.msg = mask_urls(record.getMessage())
+    record.args = None
+    return True
+
+
+log = logging.getLogger("ckptmgr")
+log.addFilter(_mask_record)
+
+
+class Notice(NamedTuple):
+    """A warning that has yet to be logged, as `warn(*notice)` does."""
+
+    code: str
+    text: str
+
+
+def warn(code: str, text: str, *, exc_info: bool = False) -> None:
+    """Log a warning. Its code ends the message, and is the attribute `code` of the record.
+
+    Users filter by codes, so a code never changes. docs/troubleshooting.md lists them all.
+    """
+    log.warning("%s [%s]", text, code, extra={"code": code}, exc_info=exc_info, stacklevel=2)

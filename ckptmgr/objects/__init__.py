@@ -1,0 +1,1 @@
+"""The live objects that a manager saves and restores."""

@@ -1,0 +1,142 @@
+"""Presents a module under FSDP with the bare model's parameters, without any collective.
+
+FSDP2's parameters are DTensors already. FSDP1 joins parameters into flat ones, and its own API for
+undoing that gathers whole units on every device. So this reads FSDP1's records of the layout
+instead.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ckptmgr.errors import CheckpointError
+from ckptmgr.index.boxes import Box
+from ckptmgr.index.shards import Shard, ShardedTensor
+from ckptmgr.index.tensors import is_flattened
+from ckptmgr.objects.internals import own_children, own_parameters
+
+FLAT = "_flat_param"
+"""The name under which FSDP1 registers a unit's joined parameters."""
+WRAPPED = "_fsdp_wrapped_module"
+"""The name under which FSDP1's wrapper holds its module."""
+_FSDP2 = "torch.distributed.fsdp._fully_shard"
+
+
+class Window(NamedTuple):
+    """The elements `start` to `end` of a parameter, which lie at `offset` in a rank's `owner`."""
+
+    owner: torch.Tensor
+    """What an optimizer is given: the flat parameter, or with `use_orig_params` a slice of it."""
+    offset: int
+    shape: torch.Size
+    stride: Sequence[int]
+    start: int
+    end: int
+
+    def shards(self, tensor: torch.Tensor) -> list[Shard]:
+        """Return views of the parameter's share of a tensor that is shaped like `owner`."""
+        if tensor.shape == self.shape and self.end - self.start == tensor.numel():
+            return [Shard.whole(tensor)]
+        # It was flattened in the order of its memory, which for channels-last is not row-major.
+        order = sorted(range(len(self.shape)), key=lambda axis: -self.stride[axis])
+        back = [order.index(axis) for axis in range(len(order))]
+        parts, at = [], self.offset
+        for box in Box.whole([self.shape[axis] for axis in order]).runs(self.start, self.end):
+            values = tensor[at : at + box.numel].view(box.sizes).permute(back)
+            parts.append(Shard(Box(tuple(box.offsets[i] for i in back), (*values.shape,)), values))
+            at += box.numel
+        return parts
+
+
+class Unflattened(ShardedTensor):
+    """Stands where a parameter stood before FSDP1 flattened it."""
+
+    window: Window
+
+    def shard_shapes(self) -> set[torch.Size]:
+        return {self.window.owner.shape} if self.span > 1 else set()
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Tell whether FSDP1 or FSDP2 looks after a module's own parameters."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def views(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the plain tensors that FSDP1 leaves on a module in place of its parameters."""
+    attributes = vars(module) if is_managed(module) else {}
+    return {name: value for name, value in attributes.items() if isinstance(value, torch.Tensor)}
+
+
+def is_trainable(parameter: torch.Tensor) -> bool:
+    """Tell whether a parameter requires a gradient, or did before FSDP1 flattened it."""
+    owner = parameter.window.owner if isinstance(parameter, Unflattened) else parameter
+    return owner.requires_grad
+
+
+@contextmanager
+def unflattened(module: nn.Module) -> Iterator[None]:
+    """Put each parameter in its place, in its sharded form, for a moment."""
+    parts = [*module.modules()] if "torch.distributed.fsdp" in sys.modules else []
+    if not any(map(is_managed, parts)):
+        yield
+        return
+    for part in parts:
+        # FSDP2 keeps its root whole after a forward pass. That root may lie above `module`, so
+        # this goes through the hooks that would reshard it in the midst of `state_dict`.
+        for hook in part._state_dict_pre_hooks.values():
+            if str(getattr(hook, "__module__", "")).startswith(_FSDP2):
+                hook(part, "", False)
+    before = [(own_parameters(part), dict(own_parameters(part))) for part in parts]
+    try:
+        for part in parts:
+            own_parameters(part).pop(FLAT, None)
+        for handle in _handles(parts):
+            _unflatten(handle)
+        shown = (tensor for part in parts for tensor in own_parameters(part).values())
+        flat = {id(handle.flat_param) for handle in _handles(parts)}
+        strays = (saved[FLAT] for _, saved in before if FLAT in saved)
+        if any(map(is_flattened, shown)) or any(id(tensor) not in flat for tensor in strays):
+            raise CheckpointError(
+                "This module lies inside a FullyShardedDataParallel, and holds one shard of its "
+                "parameters. Register the wrapper itself."
+            )
+        yield
+    finally:
+        for parameters, saved in before:
+            parameters.clear()
+            parameters.update(saved)
+
+
+def drop_gathered(module: nn.Module) -> None:
+    """Free the whole parameters that FSDP1 kept from a forward pass, and would go on using."""
+    for handle in _handles([*module.modules()]):
+        if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+            handle.reshard(True)
+
+
+def _handles(parts: list[nn.Module]) -> list[Any]:
+    wrappers = (part for part in parts if WRAPPED in own_children(part))
+    return [wrapper._handle for wrapper in wrappers if wrapper._handle]
+
+
+def _unflatten(handle: Any) -> None:
+    flat = handle.flat_param
+    if any(extension is not None for extension in flat._param_extensions):
+        raise CheckpointError("FSDP1 over tensor parallelism is not supported. Use fully_shard.")
+    shard = getattr(flat, "_local_shard", flat).detach()
+    for index, (name, home, _) in enumerate(flat._param_infos):
+        is_here, offset, count, start, _ = flat._shard_param_infos[index]
+        span = (start, start + count) if is_here else (0, 0)
+        window = Window(flat, offset or 0, flat._shapes[index], flat._strides[index], *span)
+        stub = Unflattened.of(window.shape, shard.dtype, window.shards(shard))
+        stub.span = handle.world_size if handle.uses_sharded_strategy else 1
+        if handle._use_orig_params:
+            window = window._replace(owner=flat._params[index], offset=0)
+        stub.window, own_parameters(home)[name] = window, stub
+    for name, home, _, first_name, first_home, _ in flat._shared_param_infos:
+        own_parameters(home)[name] = own_parameters(first_home)[first_name]

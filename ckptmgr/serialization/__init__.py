@@ -1,0 +1,1 @@
+"""Nested state as plain data, and the way from that to a pickle and back."""

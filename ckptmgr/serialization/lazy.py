@@ -1,0 +1,155 @@
+"""Lazy tensors, which stand for a checkpoint's unread ones, and reading a tree of them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+
+from ckptmgr.archive.slices import Evidence
+from ckptmgr.index.boxes import Box
+from ckptmgr.serialization.walk import find, walk
+
+T = TypeVar("T")
+
+_BATCH_BYTES = 32 << 20
+
+
+class LazyTensor:
+    """A tensor that has not been read. `address` means something to its `store` alone.
+
+    Attributes:
+        nbytes: The size of its values.
+        is_dense: Whether its values, shape and strides are all that there is to it.
+        stride: Its strides, unless it is row-major.
+        wrap: A function that makes it a parameter or sets `requires_grad`, if the file says so.
+    """
+
+    __slots__ = ("address", "dtype", "is_dense", "nbytes", "shape", "store", "stride", "wrap")
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        store: "Store",
+        address: Any,
+        is_dense: bool = True,
+        stride: tuple[int, ...] | None = None,
+        wrap: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        if not (isinstance(shape, (list, tuple)) and isinstance(dtype, torch.dtype)):
+            raise ValueError("a tensor's shape or dtype is not valid")
+        self.shape, count = sizes_of(tuple(shape))
+        self.dtype, self.store, self.address = dtype, store, address
+        self.is_dense, self.stride, self.wrap = is_dense, stride, wrap
+        self.nbytes = count * dtype.itemsize
+
+    def at(self, store: "Store", address: object) -> "LazyTensor":
+        """Return the same tensor in another store."""
+        return LazyTensor(self.shape, self.dtype, store, address, True, self.stride, self.wrap)
+
+    def slabs(self, address_of: Callable[[int], object]) -> list["StoredChunk"]:
+        """Cut a row-major tensor into chunks. `address_of` turns a byte offset into an address."""
+        chunks, offset = [], 0
+        for box in Box.whole(self.shape).slabs(self.dtype.itemsize):
+            chunks.append(
+                StoredChunk(box, LazyTensor(box.sizes, self.dtype, self.store, address_of(offset)))
+            )
+            offset += chunks[-1].tensor.nbytes
+        return chunks
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {list(self.shape)}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        values = self.store, self.address, self.is_dense, self.stride, self.wrap
+        return LazyTensor, (tuple(self.shape), self.dtype, *values)
+
+    def __setstate__(self, state: object) -> NoReturn:
+        raise TypeError("a pickle may not alter a tensor")
+
+
+class StoredChunk(NamedTuple):
+    """A box of a tensor that can be read by itself."""
+
+    box: Box
+    tensor: LazyTensor
+
+
+class Store:
+    """Reads the tensors of one file, and checks them as far as its format allows."""
+
+    def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
+        """Return the values of some tensors, which are best read together."""
+        raise NotImplementedError
+
+    def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
+        """Return the smallest parts of a dense tensor that can be read by themselves."""
+        return [StoredChunk(Box.whole(tensor.shape), tensor)]
+
+    def position(self, tensor: LazyTensor) -> tuple[str, int]:
+        """Return a chunk's file and offset. Chunks with the same position must be read together."""
+        return "", id(tensor)
+
+    def evidence(self) -> Iterable[Evidence]:
+        """Return the checksums of the chunks that were read but cannot be checked alone."""
+        return ()
+
+    def forget(self) -> None:
+        """Drop the evidence, so that a chunk need no longer read as it did before."""
+
+
+@lru_cache(4096)  # a model has few shapes, and every tensor asks
+def sizes_of(values: tuple[int, ...]) -> tuple[torch.Size, int]:
+    """Return a shape or strides from a file, and their product. Raise if they are not valid."""
+    if not all(type(value) is int and value >= 0 for value in values):
+        raise ValueError("a tensor's shape or layout is not in whole numbers")
+    return torch.Size(values), math.prod(values)
+
+
+def is_tensor(value: object) -> bool:
+    """Tell whether `value` is a tensor, read or not. A trusted file's tree has real ones."""
+    return isinstance(value, LazyTensor | torch.Tensor)
+
+
+def read_all(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
+    """Return the values of some tensors from any stores."""
+    by_store: dict[Store, list[LazyTensor]] = {}
+    for tensor in tensors:
+        by_store.setdefault(tensor.store, []).append(tensor)
+    real: dict[LazyTensor, torch.Tensor] = {}
+    for store, some in by_store.items():
+        real.update(zip(some, store.read(some), strict=True))
+    return real
+
+
+def read(tree: Any) -> Any:
+    """Return any part of any checkpoint's tree with real tensors. Only those are read."""
+    real = read_all(find(tree, LazyTensor))
+    return fill(tree, real.__getitem__) if real else tree
+
+
+def read_each(items: Mapping[T, object]) -> Iterator[tuple[T, Any]]:
+    """Yield the items with real tensors, holding only a few at a time."""
+    for keys in batches(items, lambda key: sum(t.nbytes for t in find(items[key], LazyTensor))):
+        yield from zip(keys, read([items[key] for key in keys]), strict=True)
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield runs of `items` that are small enough to hold, unless one item alone is larger."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + (size := size_of(item)) > _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+        total += size if batch else size_of(item)
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def fill(tree: object, real: Callable[[LazyTensor], object]) -> Any:
+    """Return a copy of `tree` with `real(tensor)` for each lazy tensor."""
+    return walk(tree, LazyTensor, lambda _, tensor: real(tensor))

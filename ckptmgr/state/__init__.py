@@ -1,1 +1,0 @@
-"""Live objects to plain data and bytes, and back."""

@@ -1,1 +1,0 @@
-"""Nested state as plain data: the one traversal, the tensor index, and pickling."""

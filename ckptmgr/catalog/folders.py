@@ -7,6 +7,7 @@ from ckptmgr.catalog import names
 from ckptmgr.catalog.history import History
 from ckptmgr.catalog.listing import CatalogEntry, CheckpointInfo, file_names, scan
 from ckptmgr.catalog.mirror import Mirror
+from ckptmgr.catalog.position import Position
 from ckptmgr.catalog.scores import Scores
 from ckptmgr.catalog.tombstones import EVERY_GENERATION, Tombstone
 from ckptmgr.config import policy
@@ -16,8 +17,8 @@ from ckptmgr.logs import log
 from ckptmgr.storage import open_folder, options_for, same_folder
 
 
-class Role(Protocol):
-    """This process's role among the ranks."""
+class Process(Protocol):
+    """This process, as one of the ranks."""
 
     @property
     def rank(self) -> int:
@@ -29,7 +30,7 @@ class Role(Protocol):
 
 
 class Alone(NamedTuple):
-    """The role of a process that has no other ranks."""
+    """A process that has no other ranks."""
 
     rank: int = 0
     is_leader: bool = True
@@ -38,8 +39,9 @@ class Alone(NamedTuple):
 class RunFolders:
     """One rank's view of where its run is stored. Building one touches no storage."""
 
-    def __init__(self, config: CheckpointConfig, role: Role) -> None:
-        self._config, self.role = config, role
+    def __init__(self, config: CheckpointConfig, process: Process) -> None:
+        self._config = config
+        self.process = process
         self.history = History(open_folder(config.directory, config.storage_options))
         self.mirror: Mirror | None = None
         if config.mirror:
@@ -47,8 +49,7 @@ class RunFolders:
             if same_folder(folder, self.history.folder):
                 raise CheckpointError(f"The mirror must be another location than {folder.url}.")
             self.mirror = Mirror(self.history, folder, config.keep)
-        self.superseded_ids: set[str | None] = set()
-        """The files that `resume` found to be left over from before a rollback or restart."""
+        self._superseded_ids: Collection[str | None] = ()
 
     @property
     def has_copies(self) -> bool:
@@ -58,18 +59,36 @@ class RunFolders:
     @property
     def fed_mirror(self) -> Mirror | None:
         """The mirror, on the one rank that feeds it."""
-        return self.mirror if self.role.rank == 0 else None
+        return self.mirror if self.process.rank == 0 else None
 
     @property
     def histories(self) -> list[History]:
         """The folders that this rank is responsible for, the mirror first."""
         mirror = self.fed_mirror
-        return [*([mirror.history] if mirror else []), *[self.history] * self.role.is_leader]
+        histories = [mirror.history] if mirror else []
+        if self.process.is_leader:
+            histories.append(self.history)
+        return histories
 
     def options_for(self, location: object) -> Mapping[str, object]:
         """Return `storage_options`, unless they are meant for another kind of store."""
         config = self._config
         return options_for(location, [config.directory, config.mirror], config.storage_options)
+
+    def adopt(
+        self,
+        files: Mapping[str, CatalogEntry],
+        position: Position,
+        unusable: Mapping[str, str],
+        superseded_ids: Collection[str | None],
+    ) -> None:
+        """Take over the `files` in this rank's folder, after a resume at `position`.
+
+        The next commit moves each `unusable` file to a subfolder with the label that it maps to.
+        `superseded_ids` are the write ids, in any location, that a rollback or restart left over.
+        """
+        self._superseded_ids = superseded_ids
+        self.history.adopt(files, position.number, position.run_id, unusable)
 
     def checkpoints(self) -> list[CheckpointInfo]:
         """Return the numbered checkpoints committed so far, here or in the mirror, in order."""
@@ -84,7 +103,7 @@ class RunFolders:
         found = [file.info(number) for number, file in numbered if number is not None]
         infos: dict[int, CheckpointInfo] = {}
         for info in sorted(found, key=lambda info: (info.number, bool(info.problem))):
-            if info.write_id not in self.superseded_ids:
+            if info.write_id not in self._superseded_ids:
                 infos.setdefault(info.number, info)
         return list(infos.values())
 
@@ -112,7 +131,7 @@ class RunFolders:
         """Apply retention to this rank's own folder."""
         if self.fed_mirror:
             self.fed_mirror.prune_source()
-        elif self.role.is_leader:
+        elif self.process.is_leader:
             self.history.prune(self._config.keep)
 
     def make_room(self) -> bool:
@@ -120,7 +139,7 @@ class RunFolders:
 
         Call it only while no rank is writing, since it deletes every shard that nothing lists.
         """
-        if not self.role.is_leader:
+        if not self.process.is_leader:
             return False
         before, mirror = file_names(self.history.folder), self.fed_mirror
 

@@ -8,7 +8,7 @@ from functools import partial
 from rich.text import Text
 
 from ckptmgr.catalog import names
-from ckptmgr.catalog.others import other_checkpoints
+from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, config_of, folder_of, ranking_of, scan_run
 from ckptmgr.config.policy import Keep, Mode, ranked, score

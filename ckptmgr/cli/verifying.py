@@ -11,8 +11,8 @@ from ckptmgr.archive.copier import check_whole, expected_crc
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
+from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.catalog.listing import settled_items
-from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.catalog.scores import read_scores
 from ckptmgr.catalog.shards import MissingShard, read_shard
 from ckptmgr.cli import output

@@ -10,7 +10,7 @@ from functools import partial
 from ckptmgr.archive.reader import damaged
 from ckptmgr.archive.sniffing import HEAD_BYTES, format_of, read_bytes, short_digest
 from ckptmgr.catalog import CheckpointInfo, names
-from ckptmgr.catalog.others import SUFFIXES, other_checkpoints
+from ckptmgr.catalog.foreign_names import SUFFIXES, other_checkpoints
 from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated
 from ckptmgr.formats import dcp
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, is_plain_name

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ckptmgr.archive.metadata import Origin
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.catalog.folders import RunFolders
+from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.catalog.history import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.listing import CatalogEntry, Listing
-from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.catalog.position import Position
 from ckptmgr.catalog.scores import Scores
 from ckptmgr.catalog.tombstones import Tombstone, tombstones_in
@@ -82,13 +82,13 @@ class RunListing:
 
     def __init__(self, folders: RunFolders, keep: policy.Retention) -> None:
         self._folders, self._keep = folders, policy.ranking(keep)
-        self._here = Home(is_mirror=False, rank=folders.role.rank)
+        self._here = Home(is_mirror=False, rank=folders.process.rank)
         self._listings: dict[Home, Listing] = {}
         self._views: dict[Home, FolderView] = {}
         self._scores: Scores = folders.history.scores
-        if folders.role.is_leader:
+        if folders.process.is_leader:
             self._list(self._here, folders.history.folder)
-        self.view = self._views.get(self._here) if folders.role.rank else None
+        self.view = self._views.get(self._here) if folders.process.rank else None
         """On a leader other than rank 0, what rank 0 must know of its folder."""
         self._outage: str | None = None
         self._damaged: dict[Candidate, str] = {}
@@ -177,9 +177,7 @@ class RunListing:
             files[adoption.resumed[1].name] = adoption.resumed[1]
         unusable = dict.fromkeys(superseded, SET_ASIDE)
         unusable |= {bad.name: DAMAGED for bad in adoption.damaged if bad.home == self._here}
-        position = adoption.position
-        self._folders.superseded_ids = adoption.superseded_ids
-        self._folders.history.adopt(files, position.number, position.run_id, unusable)
+        self._folders.adopt(files, adoption.position, unusable, adoption.superseded_ids)
 
     def start_mirror(self, adoption: Adoption) -> None:
         """Let the mirror catch up with what was resumed."""

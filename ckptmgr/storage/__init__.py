@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.storage.base import Folder, Item, Reader, Receipt, Share, Ticket, Upload
+from ckptmgr.storage.base import Folder, Item, Reader, Receipt, Ticket, Upload, UploadShare
 from ckptmgr.storage.local import LocalFolder
 
 __all__ = [
@@ -13,9 +13,9 @@ __all__ = [
     "Location",
     "Reader",
     "Receipt",
-    "Share",
     "Ticket",
     "Upload",
+    "UploadShare",
     "open_folder",
     "open_parent",
     "options_for",

@@ -64,7 +64,7 @@ class Receipt:
 R = TypeVar("R", bound=Receipt)
 
 
-class Share(Protocol):
+class UploadShare(Protocol):
     """One process's part of an upload that several write."""
 
     def write(self, view: memoryview, offset: int) -> None:
@@ -123,7 +123,7 @@ class Folder(ABC):
         """Return each file's size by name."""
         return {name: item.size for name, item in self.items().items() if not item.is_folder}
 
-    def join(self, ticket: Ticket) -> AbstractContextManager[Share]:
+    def join(self, ticket: Ticket) -> AbstractContextManager[UploadShare]:
         """Write a share of an upload. Leaving without `finish` leaves the upload to its owner."""
         raise one_writer_only(self.url)
 

@@ -11,8 +11,8 @@ import torch
 
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.catalog.listing import ranking_for, scores_beside
-from ckptmgr.catalog.others import other_checkpoints
 from ckptmgr.config.policy import Keep, ranked
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, join_truncated
 from ckptmgr.formats import open_checkpoint

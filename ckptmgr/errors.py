@@ -31,6 +31,10 @@ class MismatchError(CheckpointError):
     """A checkpoint is sound, but does not fit the objects that it was to be loaded into."""
 
 
+class WorldSizeError(MismatchError):
+    """Some state belongs to each rank, and the number of ranks has changed. It is not public."""
+
+
 class ConflictError(CheckpointError):
     """A save would overwrite or fork the history that the folder already holds."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptmgr.errors import MismatchError, join_truncated
+from ckptmgr.errors import MismatchError, WorldSizeError, join_truncated
 from ckptmgr.objects import stages
 from ckptmgr.objects.handlers.base import Saved
 from ckptmgr.objects.local import with_local
@@ -119,13 +119,13 @@ def _check_world_size(
         name: saved.metadata[LOCAL] for name, saved in found.items() if LOCAL in saved.metadata
     }:
         name, keys = next(iter(local.items()))
-        raise MismatchError(
+        raise WorldSizeError(
             f"{_change(location, ranks)}, but each rank had its own {join_truncated(keys)} in "
             f"{name}. Resume on {ranks.saved_by}, or call load_weights, which gives rank 0's, and "
             f"then resume(skip={sorted({*skip, *local, *stranded})!r})."
         )
     if stranded:
-        raise MismatchError(
+        raise WorldSizeError(
             f"{_change(location, ranks)}, so its rank_state cannot be restored. Resume on "
             f"{ranks.saved_by}, or go on without it: resume(skip={sorted({*skip, *stranded})!r}). "
             "An ElasticLoader keeps its position on any number of ranks."

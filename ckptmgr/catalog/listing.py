@@ -17,6 +17,7 @@ from ckptmgr.config.policy import Keep, Metrics, Mode, ranked
 from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated
 from ckptmgr.logs import log
 from ckptmgr.storage import Folder, Item, Location, open_folder, protocol_of
+from ckptmgr.storage.base import UNREACHABLE
 from ckptmgr.storage.local import LocalFolder
 from ckptmgr.threads import run_parallel
 
@@ -125,8 +126,9 @@ def describe(folder: Folder, name: str) -> CatalogEntry:
     """Read one file's metadata."""
     try:
         return read_archive(folder, name, partial(identify, name))
-    except StorageError:
-        require_present(folder, name)
+    except StorageError as error:
+        if error.errno != UNREACHABLE:
+            require_present(folder, name)
         raise
 
 

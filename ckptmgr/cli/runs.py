@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from ckptmgr.catalog import names
@@ -16,6 +16,7 @@ from ckptmgr.config.policy import Mode
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.logs import log
 from ckptmgr.storage import Folder, open_folder, open_parent
+from ckptmgr.storage.base import UNREACHABLE
 
 if TYPE_CHECKING:
     from ckptmgr.formats import CheckpointReader
@@ -40,7 +41,7 @@ def config_of(run: str, mirror: str | None = None) -> CheckpointConfig:
 
 def is_file(location: str, options: Options = None) -> bool:
     """Tell whether a file can be opened at `location`."""
-    with suppress(CheckpointError):
+    with _unless_absent():
         folder, name = open_parent(location, options)
         with folder.open(name):
             return True
@@ -49,9 +50,19 @@ def is_file(location: str, options: Options = None) -> bool:
 
 def is_folder(location: str, options: Options = None) -> bool:
     """Tell whether there is a folder at `location`. On an object store, it must hold something."""
-    with suppress(CheckpointError):
+    with _unless_absent():
         return os.path.isdir(location) or bool(open_folder(location, options).items())
     return False
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Leave the block on any error that a wrong guess about a location can cause."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error, StorageError) and error.errno == UNREACHABLE:
+            raise
 
 
 def folder_of(config: CheckpointConfig) -> Folder:

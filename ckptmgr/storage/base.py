@@ -1,5 +1,6 @@
 """The contract that every back end keeps. Storage sees names and bytes, nothing else."""
 
+import errno
 import re
 import secrets
 from abc import ABC, abstractmethod
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Protocol, TypeVar
+from urllib.parse import unquote
 
 from ckptmgr.errors import (
     CheckpointError,
@@ -16,10 +18,14 @@ from ckptmgr.errors import (
     StorageError,
     join_truncated,
 )
+from ckptmgr.secrets import MASK, login_in, mask_urls
 
 MIB = 1 << 20
 STALE_AFTER_S = 3600.0
 """An upload that has made no progress for this long has no live job behind it."""
+
+UNREACHABLE = errno.EHOSTUNREACH
+"""The `errno` of a store that has not answered for a long time. Asking again only adds a wait."""
 
 MANY_WRITERS_ADVICE = (
     'write_on="all" needs S3 or a shared filesystem, and all ranks must share the folder. '
@@ -219,5 +225,21 @@ def reporting(action: str, location: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = str(error) or type(error).__name__
-        errno = error.errno if isinstance(error, OSError) else None
-        raise StorageError(f"Cannot {action} {location}: {reason}", errno) from error
+        code = error.errno if isinstance(error, OSError) else None
+        masked = without_secrets(reason, _passwords_in(location))
+        # A traceback shows the cause too, so one that quotes a secret is dropped.
+        cause = error if mask_urls(masked) == reason else None
+        raise StorageError(f"Cannot {action} {location}: {masked}", code) from cause
+
+
+def without_secrets(text: str, known: Iterable[str]) -> str:
+    """Return `text` with each of the `known` secrets masked, bar any too short to be told apart."""
+    for secret in known:
+        if len(secret) > 3:
+            text = text.replace(secret, MASK)
+    return text
+
+
+def _passwords_in(url: str) -> set[str]:
+    password = login_in(url).partition(":")[2]
+    return {password, unquote(password)}

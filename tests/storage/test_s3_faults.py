@@ -1,16 +1,22 @@
+import json
 import logging
+import os
 import random
+import socket
 import traceback
 from collections import Counter
 
 import pytest
 import torch
+import urllib3
+from click.testing import CliRunner
 
-from ckptmgr import ConflictError, Keep, StorageError
+from ckptmgr import ConflictError, Keep, StorageError, add_metrics
+from ckptmgr.cli.commands import main
 from ckptmgr.storage import open_folder
 from ckptmgr.storage.s3 import client
-from tests.helpers import counting, get_bytes, numbers, put_bytes
-from tests.s3_server import KEY, MINIO, SECRET, free_port
+from tests.helpers import codes, counting, get_bytes, numbers, put_bytes, write_run
+from tests.s3_server import KEY, MINIO, SECRET
 from tests.storage.flaky_proxy import flaky_proxy
 
 
@@ -71,12 +77,49 @@ def test_retries_back_off_with_jitter_and_end_in_time(s3, s3_endpoint, pauses):
     assert 60 <= sum(pauses) <= 66
 
 
-def test_an_endpoint_that_never_answered_fails_soon(s3, pauses):
-    with pytest.raises(StorageError, match="Check the network, and endpoint_url"):
-        open_folder(
-            s3.url, s3.options | {"endpoint_url": f"http://127.0.0.1:{free_port()}"}
-        ).sizes()
-    assert sum(pauses) <= 3
+def test_a_mistyped_endpoint_is_named_at_once_and_waited_for_once(
+    s3, pauses, caplog, monkeypatch, tmp_path
+):
+    with socket.socket() as unheard:  # bound, and not listening
+        unheard.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        config = {"directory": s3.url, "storage_options": s3.options | {"endpoint_url": endpoint}}
+        (tmp_path / "run.json").write_text(json.dumps(config))
+        warned_after = []
+        monkeypatch.setattr(caplog.handler, "emit", lambda _: warned_after.append(sum(pauses)))
+        result = CliRunner().invoke(main, ["ls", str(tmp_path / "run.json")])
+    warning, error = result.stderr.splitlines()
+    assert endpoint in warning
+    assert warning.endswith("[waiting-for-store]")
+    assert "endpoint_url" in error
+    assert warned_after[0] < 3
+    assert 60 <= sum(pauses) <= 66
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_job_that_starts_while_its_mirror_restarts_waits_for_it(
+    s3, tmp_path, pauses, monkeypatch, caplog, is_used
+):
+    keywords = {"mirror": s3.url, "storage_options": s3.options}
+    write_run(tmp_path / "stale", [0], **keywords)
+    with counting(tmp_path / "other", **keywords)[0] as other:
+        path = other.save(other.resume())
+    manager, _ = counting(tmp_path / "stale", **keywords)
+    if is_used:
+        manager.checkpoints()
+    connect = urllib3.connection.HTTPConnection.request
+
+    def refuse_for_10_s(*arguments, **options):
+        if sum(pauses) < 10:
+            raise urllib3.exceptions.NewConnectionError(None, "Connection refused")
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(urllib3.connection.HTTPConnection, "request", refuse_for_10_s)
+    assert manager.resume() == 2
+    manager.close()
+    pauses.clear()
+    add_metrics(f"{s3.url}/{os.path.basename(path)}", {"fid": 1}, storage_options=s3.options)
+    assert codes(caplog) == ["waiting-for-store"] * 2
 
 
 def test_expired_credentials_are_read_again(s3, s3_endpoint, tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
-from itertools import count
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -15,9 +14,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.parsers import ResponseParserError
 
 from ckptmgr.errors import CheckpointError, StorageError
-from ckptmgr.logs import log
-from ckptmgr.secrets import MASK
-from ckptmgr.storage.base import reporting
+from ckptmgr.logs import warn
+from ckptmgr.storage.base import UNREACHABLE, reporting, without_secrets
 from ckptmgr.storage.s3.options import Options, check_options, connect, secrets_in
 
 T = TypeVar("T")
@@ -27,8 +25,9 @@ Reply = dict[str, Any]
 S3_ERRORS = (ClientError, BotoCoreError, ResponseParserError, ConnectionError)
 
 RETRY_FOR_S = 60.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 5.0
-_ATTEMPTS_TO_FIND = 5  # for an endpoint that has never answered, and so is probably mistyped
+_WARN_AFTER_S = 1.0
+_FIRST_PAUSE_S = 0.2
+_LONGEST_PAUSE_S = 5.0
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken"}
 _PASSING = {"SlowDown", "RequestTimeout", "IncompleteBody", "OperationAborted", "InternalError"}
 _PASSING |= {"BadDigest", "XAmzContentChecksumMismatch", "XAmzContentSHA256Mismatch"}
@@ -48,6 +47,7 @@ _CHECK_ACCESS = (
     "s3:DeleteObject and s3:AbortMultipartUpload, and kms:GenerateDataKey and kms:Decrypt "
     "on a bucket with a KMS key."
 )
+_CHECK_ENDPOINT = "Check the network, and endpoint_url in storage_options."
 _ADVICE = {
     "NoSuchBucket": "Create the bucket, or correct its name or the endpoint.",
     "NoSuchUpload": (
@@ -64,7 +64,8 @@ _ADVICE = {
         "Set AWS's usual variables, or key and secret in storage_options, or anon for a public "
         "bucket."
     ),
-    "EndpointConnectionError": "Check the network, and endpoint_url in storage_options.",
+    "EndpointConnectionError": _CHECK_ENDPOINT,
+    "ConnectTimeoutError": _CHECK_ENDPOINT,
 }
 
 
@@ -78,7 +79,7 @@ class Feature(Enum):
     )
 
 
-_refused: dict[tuple[str, str, Feature], object] = {}  # by endpoint and folder, for this process
+_refused: set[tuple[str, str, Feature]] = set()  # by endpoint and folder, for this process
 
 
 class Client:
@@ -86,10 +87,12 @@ class Client:
 
     def __init__(self, url: str, options: Options, connections: int) -> None:
         check_options(options)
-        self._url, self._options, self._connections = url, options, connections
+        self._url = url
+        self._options = options
+        self._connections = connections
         self._boto: BaseClient | None = None
         self._lock = threading.Lock()
-        self._has_answered = False
+        self._has_warned = False  # of the outage that is going on
 
     @property
     def boto(self) -> BaseClient:
@@ -105,24 +108,30 @@ class Client:
 
     def retry(self, attempt: Callable[[BaseClient], T]) -> T:
         """Repeat `attempt` on a boto3 client, with backoff and jitter, while its fault may pass."""
-        deadline, renewed = None, False
-        for failures in count(1):
+        first_failure: float | None = None
+        has_renewed = False
+        pause_s = _FIRST_PAUSE_S
+        while True:
             try:
                 result = attempt(self.boto)
             except S3_ERRORS as error:
                 # A reply to HEAD has no body to name the error in.
-                if code_of(error) in {*_EXPIRED, "400"} and not renewed:
-                    self._boto, renewed = None, True  # a new one reads the credentials again
+                if code_of(error) in {*_EXPIRED, "400"} and not has_renewed:
+                    self._boto = None  # a new one reads the credentials again
+                    has_renewed = True
                     continue
-                deadline = deadline or monotonic() + RETRY_FOR_S
-                if not self._may_pass(error, failures) or monotonic() >= deadline:
+                if first_failure is None:
+                    first_failure = monotonic()
+                waited_s = monotonic() - first_failure
+                if not _may_pass(error) or waited_s >= RETRY_FOR_S:
                     raise
+                if waited_s >= _WARN_AFTER_S or isinstance(error, exceptions.ConnectTimeoutError):
+                    self._warn_of_wait(error)
             else:
-                self._has_answered = True
+                self._has_warned = False
                 return result
-            longest = min(_FIRST_PAUSE_S * 2 ** min(failures, 20), _LONGEST_PAUSE_S)
-            sleep(_jitter.uniform(longest / 2, longest))
-        raise AssertionError
+            sleep(_jitter.uniform(pause_s / 2, pause_s))
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def trying(self, feature: Feature, request: Callable[[bool], T]) -> T:
         """Return `request(True)`, or `request(False)` on a store that refuses the feature.
@@ -139,8 +148,11 @@ class Client:
             if not _may_be_refusal(error, feature):
                 raise
         result = request(False)
-        if _refused.setdefault(key, first := object()) is first:  # of several threads, one warns
-            log.warning("The store of %s refuses %s.", self._url, feature.value)
+        with self._lock:  # of several threads, one warns
+            is_news = key not in _refused
+            _refused.add(key)
+        if is_news:
+            warn("store-lacks-feature", f"The store of {self._url} refuses {feature.value}.")
         return result
 
     @contextmanager
@@ -152,20 +164,25 @@ class Client:
             except CheckpointError:
                 raise
             except Exception as error:
-                reason = str(error).rstrip(".")
-                for secret in secrets_in(self._options):  # a store or a header check may quote one
-                    reason = reason.replace(secret, MASK)
-                advice = _ADVICE.get(code_of(error), "")
-                raise StorageError(
-                    f"Cannot {action} {location}: {reason}. {advice}".strip()
-                ) from None
+                message = f"Cannot {action} {location}: {self._explain(error)}"
+                errno = UNREACHABLE if isinstance(error, exceptions.ConnectionError) else None
+                raise StorageError(message, errno) from None
 
-    def _may_pass(self, error: Exception, failures: int) -> bool:
-        if isinstance(error, ClientError):
-            return code_of(error) in _PASSING or _status_of(error) in (408, 429, 500, 502, 503, 504)
-        if isinstance(error, exceptions.ConnectionError) and not self._has_answered:
-            return failures < _ATTEMPTS_TO_FIND
-        return isinstance(error, _BROKEN_LINE) and "Invalid header" not in str(error)
+    def _explain(self, error: Exception) -> str:
+        # A store or a header check may quote a credential.
+        reason = without_secrets(str(error).rstrip("."), secrets_in(self._options))
+        advice = _ADVICE.get(code_of(error), "")
+        return f"{reason}. {advice}".strip()
+
+    def _warn_of_wait(self, error: Exception) -> None:
+        with self._lock:
+            is_news = not self._has_warned
+            self._has_warned = True
+        if is_news:
+            warn(
+                "waiting-for-store",
+                f"Waiting up to {RETRY_FOR_S:.0f} s for {self._url}: {self._explain(error)}",
+            )
 
 
 def code_of(error: Exception) -> str:
@@ -182,6 +199,16 @@ def header_of(reply: Reply, name: str) -> str:
 
 def _status_of(error: ClientError) -> int:
     return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, ClientError):
+        return code_of(error) in _PASSING or _status_of(error) in (408, 429, 500, 502, 503, 504)
+    if not isinstance(error, _BROKEN_LINE):
+        return False
+    # botocore reports a header that cannot be sent, such as a token with a line break, in this way.
+    is_wrapped = isinstance(error, exceptions.HTTPClientError)
+    return not (is_wrapped and type(error.kwargs.get("error")) is ValueError)
 
 
 def _may_be_refusal(error: ClientError, feature: Feature) -> bool:

@@ -56,7 +56,7 @@ def secrets_in(options: Options) -> list[str]:
         if value and key.lower().endswith("customerkey"):  # which is sent in base64
             raw = value if isinstance(value, bytes) else str(value).encode()
             values += [value, base64.b64encode(raw).decode()]
-    return [text for value in values if value and len(text := str(value).strip()) > 3]
+    return [str(value).strip() for value in values if value]
 
 
 def connect(options: Options, connections: int) -> BaseClient:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.secrets import MASK, names_a_secret
+from ckptmgr.secrets import MASK, mask_text, mask_words, names_a_secret
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.walk import Unknown
 
@@ -66,6 +66,10 @@ def shown(path: KeyPath, value: object) -> object:
         is_secret = any(names_a_secret(str(key)) for key in path)
         if is_secret and not isinstance(value, bool | None):
             return MASK
+        if isinstance(value, str):
+            return mask_text(value)
+        if isinstance(value, list | tuple | deque):
+            return mask_words(value)
     if isinstance(value, np.ndarray):
         return f"<numpy {value.dtype} {list(value.shape)}>"
     value = value.item() if isinstance(value, np.generic) else value

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.secrets import mask_text
 
 
 def _refuse_bool(value: object) -> object:
@@ -53,7 +54,8 @@ def _explain(model: type[BaseModel], error: ValidationError) -> CheckpointError:
         elif key.startswith("storage_options"):  # its value may be a credential
             problems.append(f"{key}: {message}")
         elif key:
-            problems.append(f"{key}={item['input']!r}: {message}")
+            given = mask_text(f"{key}={item['input']!r}")
+            problems.append(f"{given}: {message}")
         else:
             problems.append(message)
     return CheckpointError(f"Bad {model.__name__}: {'; '.join(problems)}.")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.secrets import login_in
 from ckptmgr.storage.base import Folder, Item, Reader, Receipt, Ticket, Upload, UploadShare
 from ckptmgr.storage.local import LocalFolder
 
@@ -91,12 +92,27 @@ def _text(location: Location) -> str:
     if not isinstance(text, str) or not text.strip():
         raise CheckpointError(f"Expected a path or URL, got {location!r}.")
     # Taken as a path, this would quietly save to a local folder called "s3:".
-    protocol, is_marked, rest = text.partition(":/")
-    if is_marked and protocol.isalnum() and not rest.startswith("/") and len(protocol) > 1:
+    protocol, mark, rest = text.partition(":/")
+    is_url = mark and protocol.isalnum() and len(protocol) > 1
+    if is_url and not rest.startswith("/"):
         if protocol == "file":
             return f"/{rest}"
         raise CheckpointError(
             f"{text} looks like a URL that lost a slash, as happens inside pathlib.Path. "
             f"Pass it as a string that starts with {protocol}://."
         )
+    if is_url:
+        _check_login(text, protocol)
     return text
+
+
+def _check_login(url: str, protocol: str) -> None:
+    """Refuse a login that would be taken for a bucket or a host, which errors quote in pieces."""
+    login = login_in(url)
+    if login and _SPELLINGS.get(protocol.lower()) == "s3":
+        raise CheckpointError(
+            f"{url} holds a login, and an S3 URL cannot. Pass key and secret in storage_options, "
+            "or set AWS's usual variables."
+        )
+    if "/" in login.partition("@")[0]:
+        raise CheckpointError(f"The password in {url} holds a slash. Write that as %2F.")

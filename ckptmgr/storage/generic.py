@@ -40,9 +40,10 @@ class GenericFolder(Folder):
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         super().__init__(url if url.endswith("://") else url.rstrip("/"))
         try:
-            self.fs, self._root = fsspec.core.url_to_fs(url, **options)
-        except Exception as error:
-            raise CheckpointError(f"Cannot open {url} through fsspec: {error}") from error
+            with reporting("open", f"{url} through fsspec"):
+                self.fs, self._root = fsspec.core.url_to_fs(url, **options)
+        except StorageError as error:  # which would pass for an outage
+            raise CheckpointError(str(error)) from error.__cause__
         self._is_in_bucket = bool(_BUCKET_URL.match(url))
         self._has_ranges = "start" in inspect.signature(self.fs.cat_file).parameters
         if self.fs.async_impl:  # its calls all run on one event loop, so any thread may make them

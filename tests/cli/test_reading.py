@@ -99,6 +99,7 @@ def test_stats_count_what_is_not_finite_wherever_it_lies(cli, tmp_path):
 
 def test_inspect_of_a_foreign_file_runs_nothing_and_masks_secrets(cli, tmp_path):
     args = Namespace(lr=np.float64(0.5), wandb_api_key="hunter2", ratio=Fraction(1, 3))
+    args.argv, args.command = ["--token", "hunter2"], "train.py --token hunter2"
     torch.save({"args": args}, path := tmp_path / "a.pth")
     text = cli("inspect", path)
     assert "lr  0.5\n" in text

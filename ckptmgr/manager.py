@@ -263,24 +263,25 @@ class CheckpointManager:
             DamagedError: If `source` is damaged, or every checkpoint in the folder is.
             MismatchError: If the checkpoint does not fit the objects, which are left unchanged.
         """
-        self._registry.refresh(is_resume=True)
-        skipped = check_names(self._registry, "skip", skip)
-        optional = check_names(self._registry, "allow_missing", allow_missing)
         start = None if start is None else _check_number(start)
+        options = self._options(source, skip, allow_missing)._replace(trust=trust, start=start)
         with self._call("resume()"):
-            resume = self._restore(Options(source, skipped, optional, trust, start=start))
+            resume = self._restore(options)
             resume.warn_if_forked()
             resume.start_mirror()
         return self._resumed_from.number + 1 if self._resumed_from else 0
 
-    def rollback(self, n: int) -> int:
+    def rollback(
+        self, n: int, *, skip: Iterable[str] = (), allow_missing: Iterable[str] = ()
+    ) -> int:
         """Resume checkpoint `n`, move the later ones into a subfolder, and return the next N.
 
-        Nothing moves unless `n` loads.
+        Nothing moves unless `n` loads. `skip` and `allow_missing` are as for `resume`.
         """
         number = _check_number(n)
+        options = self._options(number, skip, allow_missing)._replace(needs_mirror=True)
         with self._call(f"rollback({number})"):
-            resume = self._restore(Options(number, needs_mirror=True))
+            resume = self._restore(options)
             set_aside(self._coordinator, self._folders, self._tracker, above=number)
             resume.start_mirror()
         return number + 1
@@ -391,6 +392,14 @@ class CheckpointManager:
                     if mirror := self._folders.fed_mirror:
                         # A stop has had its wait for the mirror, and the job's time is running out.
                         mirror.wait(0 if self._stopping.has_waited else None)
+
+    def _options(
+        self, source: ResumeSource, skip: Iterable[str], allow_missing: Iterable[str]
+    ) -> Options:
+        self._registry.refresh(is_resume=True)
+        skipped = check_names(self._registry, "skip", skip)
+        optional = check_names(self._registry, "allow_missing", allow_missing)
+        return Options(source, skipped, optional)
 
     def _restore(self, options: Options) -> Resume:
         parts = self._registry, self._coordinator

@@ -102,7 +102,7 @@ def test_each_kind_of_source(tmp_path):
 
 def test_weights_alone_and_a_renamed_file_are_refused(tmp_path):
     torch.save(Training().model.state_dict(), tmp_path / "weights.pth")
-    with pytest.raises(MismatchError, match="not a training checkpoint"):
+    with pytest.raises(MismatchError, match="Found no optimizer state"):
         Training().manager(tmp_path).resume(tmp_path / "weights.pth")
     write_run(tmp_path, [1])
     (tmp_path / "checkpoint-1.pth").rename(tmp_path / "checkpoint-5.pth")

@@ -123,9 +123,9 @@ class ForeignReader:
         fixes = ["the next N as start="] * (number is None)
         fixes += [f"allow_missing={sorted({*self._optional, *lacking})!r}"] * bool(lacking)
         raise MismatchError(
-            f"{source.location} is not a training checkpoint: it has no {lack}. To begin a new run "
-            "from its weights, pass it as init_from=, or to load_weights. To go on from it all the "
-            f"same, give resume() {' and '.join(fixes)}."
+            f"Found no {lack} in {source.location}, which holds {join_truncated(layout.data, 12)}. "
+            f"To go on from it, give resume() {' and '.join(fixes)}. To begin a new run from its "
+            "weights, pass it as init_from=, or to load_weights."
         )
 
     def _translate(

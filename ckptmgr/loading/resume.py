@@ -318,8 +318,8 @@ def _number_in(data: object, file: CatalogEntry, is_inside: bool) -> int:
     number = data.get("epoch", in_name) if isinstance(data, Mapping) else None
     if type(number) is not int:
         raise MismatchError(
-            f"{file.path} is not a training checkpoint: it has no whole number under 'epoch'. For "
-            "weights alone, use init_from= or load_weights."
+            f"Cannot resume {file.path}: it has no whole number under 'epoch'. To begin a new run "
+            "from its weights, pass it as init_from=, or to load_weights."
         )
     if is_inside and in_name not in (None, number):
         raise MismatchError(

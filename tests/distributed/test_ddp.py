@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ckptmgr import CheckpointError, CheckpointManager, Keep, MismatchError
+from ckptmgr import CheckpointError, CheckpointManager, Keep
+from ckptmgr.errors import WorldSizeError
 from ckptmgr.storage import local
 from tests.distributed.launch import launch, through_a_relay
 from tests.helpers import Training, bits, counting, damage, numbers, run_python, seed_all, write_run
@@ -95,7 +96,7 @@ def test_each_rank_gets_its_own_streams_and_state_back(tmp_path):
     assert first[1] == second[1] == {"loss": 5}
 
     manager = CheckpointManager(tmp_path, rank_state={"own": {}})
-    with pytest.raises(MismatchError, match=r"by 2 ranks, and 1 resume.*skip=\['own'\]"):
+    with pytest.raises(WorldSizeError, match=r"by 2 ranks, and 1 resume.*skip=\['own'\]"):
         manager.resume()
     assert manager.resume(skip=["own"]) == 1
 

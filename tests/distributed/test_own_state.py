@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ckptmgr
 from ckptmgr import CheckpointManager, DivergedError, MismatchError
+from ckptmgr.errors import WorldSizeError
 from tests.distributed.launch import MODES, collect_warnings, in_small_pieces, launch
 from tests.distributed.layouts import assert_equal
 
@@ -78,7 +79,7 @@ def test_each_rank_gets_its_own_experts_back(tmp_path, caplog):
     assert_equal(torch.load(path)["model"], expected.model.state_dict())
 
     manager = CheckpointManager(tmp_path / "all", model=alone.model, optimizer=alone.optimizer)
-    with pytest.raises(MismatchError, match=r"its own expert.bias, expert.weight in model"):
+    with pytest.raises(WorldSizeError, match=r"its own expert.bias, expert.weight in model"):
         manager.resume()
     with pytest.raises(MismatchError, match=r"resume\(skip=\['model', 'optimizer', 'rng'\]\)"):
         manager.resume(skip=["rng"])

@@ -151,7 +151,7 @@ def test_weights_alone_point_to_init_from(tmp_path, saved, save):
     save(dict(saved.model.state_dict()), tmp_path / "a")
     before = (new := Training(seed=1)).state()
     for manager in (plain(new, tmp_path), CheckpointManager(tmp_path, model=new.model)):
-        with pytest.raises(MismatchError, match="not a training checkpoint.*init_from="):
+        with pytest.raises(MismatchError, match="Found no .*init_from="):
             manager.resume(tmp_path / "a")
     assert_same(new.state(), before)
 

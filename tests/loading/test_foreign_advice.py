@@ -170,3 +170,16 @@ def test_the_files_of_several_ranks_are_no_series(tmp_path, name):
         torch.save({}, tmp_path / name.format(rank))
     with pytest.raises(CheckpointError, match="several checkpoints"):
         ckptmgr.load(tmp_path)
+
+
+def test_a_file_with_an_optimizer_and_no_known_count_is_asked_only_for_n(tmp_path):
+    adam = torch.optim.Adam((saved := net()).parameters())
+    entries = {"model": saved.state_dict(), "optimizer": adam.state_dict(), "rounds_done": 4}
+    torch.save(entries, path := tmp_path / "a")
+    manager = manager_of(tmp_path, model := net())
+    with pytest.raises(MismatchError, match=r"no epoch or step count.*rounds_done.*start=") as told:
+        manager.resume(path)
+    assert "training checkpoint" not in str(told.value)
+    assert "allow_missing" not in str(told.value)
+    assert manager.resume(path, start=4) == 4
+    assert_same(model.state_dict(), saved.state_dict())

@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import StepLR
 
 from ckptmgr import CheckpointError, CheckpointManager, DivergedError, MismatchError
+from tests.helpers import assert_same
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, weights
 
 Pair = namedtuple("Pair", "optimizer scheduler")
@@ -241,3 +242,24 @@ def test_a_scripts_own_list_may_have_a_plural_name(tmp_path, entry):
     optimizers = [optim.Adam(layer.parameters()) for layer in net()[::2]]
     CheckpointManager(tmp_path / "run", optimizer=optimizers).resume(tmp_path / "own.pth")
     assert [each.param_groups[0]["lr"] for each in optimizers] == [0.5, 0.5]
+
+
+def test_rollback_restores_what_resume_does_and_takes_its_options(tmp_path):
+    def build(**more):
+        heads, progress = {}, {"steps": 0}
+        manager = CheckpointManager(tmp_path, state={"heads": heads, "progress": progress, **more})
+        heads["first"] = nn.Linear(2, 2)
+        return manager, heads, progress
+
+    manager, saved, progress = build()
+    progress["steps"] = 5
+    manager.save(manager.resume())
+    manager.save(1)
+    manager, heads, progress = build(added={"count": 1})
+    with pytest.raises(MismatchError, match="no state for added"):
+        manager.rollback(0)
+    assert len(manager.checkpoints()) == 2
+    assert manager.rollback(0, skip=["progress"], allow_missing=["added"]) == 1
+    assert_same(heads["first"].state_dict(), saved["first"].state_dict())
+    assert progress == {"steps": 0}
+    assert len(manager.checkpoints()) == 1

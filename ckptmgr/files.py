@@ -1,6 +1,6 @@
 """`save` and `load`: atomic, verified replacements for `torch.save` and `torch.load`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ckptmgr import devices
@@ -11,7 +11,8 @@ from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.formats.torch_save import TYPES
-from ckptmgr.index.paths import show_path
+from ckptmgr.index.entries import Role
+from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.logs import log
 from ckptmgr.saving.plan import Layout, plan_write
 from ckptmgr.saving.share import Share
@@ -27,7 +28,7 @@ class Saving:
     """One file that is ready to be written by this process alone.
 
     With `is_sharded`, `obj` may have sharded tensors. With `verbatim`, it is pickled as
-    `torch.save` would.
+    `torch.save` would. With `role_of`, NaN and infinity are refused where a role rules them out.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Saving:
         metadata: Metadata | None = None,
         is_sharded: bool = False,
         verbatim: bool = False,
+        role_of: Callable[[KeyPath], Role] | None = None,
     ) -> None:
         self._folder, self._name = open_parent(location, options)
         self._metadata = metadata or Metadata(versions=library_versions())
@@ -47,7 +49,11 @@ class Saving:
         if verbatim:  # tensors that cannot be stored as plain bytes are still refused
             to_plain({show_path("", path): tensor for path, tensor in tensors_in(obj)}, "obj")
         data, notes = (obj, []) if verbatim else to_plain(obj, "obj", {} if is_sharded else None)
-        tree, index, tensors = build_index({"obj": data})
+
+        def role(path: KeyPath, tensor: object) -> Role:
+            return role_of(path[1:]) if role_of else Role.OTHER
+
+        tree, index, tensors = build_index({"obj": data}, role)
         plans = plan_write([*index], [index], Layout(self._folder.chunk_size))
         self._tail = {PICKLE: pickle_tree(tree["obj"], plans.keys)}
         if notes:
@@ -56,7 +62,7 @@ class Saving:
         self._pool.use(devices.allocator_for(tensors.values()))
         assert plans.ranks[0].file
         self._size = plans.ranks[0].file.nbytes
-        self._share = Share(plans.ranks[0].file, tensors, self._pool)
+        self._share = Share(plans.ranks[0].file, tensors, self._pool, role_of is not None)
 
     def try_snapshot(self) -> bool:
         """Copy the tensors if host memory can hold them, and tell whether it could."""

@@ -6,16 +6,18 @@ import threading
 from argparse import Namespace
 from fractions import Fraction
 
+import fsspec
 import lightning
 import pytest
 import torch
 from omegaconf import OmegaConf
 
-from ckptmgr import CheckpointManager, DamagedError, MismatchError, StorageError
+from ckptmgr import CheckpointManager, DamagedError, DivergedError, MismatchError, StorageError
 from ckptmgr.integrations.lightning import CheckpointIO
+from ckptmgr.integrations.lightning.writes import WriteQueue
 from ckptmgr.storage import local, open_folder
 from tests.distributed.launch import launch
-from tests.helpers import assert_same, damage
+from tests.helpers import assert_same, codes, damage, files_in, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DATA = torch.utils.data.DataLoader(torch.eye(4), 2)
@@ -57,10 +59,16 @@ def fit(folder, epochs, plugin, resume=None, name="lightning.pytorch", **keeping
     return module.state_dict(), trainer.optimizers[0].state_dict(), trainer.global_step
 
 
+def use_in_environment(monkeypatch, options):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint_url"])
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", options["key"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", options["secret"])
+
+
 @pytest.fixture
 def slow_disk(monkeypatch):
     """A background write goes on only once the training thread waits for it."""
-    waited, write, wait = threading.Event(), local._Upload.write, CheckpointIO._wait
+    waited, write, wait = threading.Event(), local._Upload.write, WriteQueue.wait
 
     def held(*arguments):
         assert waited.wait(60)
@@ -76,12 +84,14 @@ def slow_disk(monkeypatch):
         (held if is_behind else write)(*arguments)
 
     monkeypatch.setattr(local._Upload, "write", held_if_behind)
-    monkeypatch.setattr(CheckpointIO, "_wait", waiting)
+    monkeypatch.setattr(WriteQueue, "wait", waiting)
 
 
 @pytest.mark.parametrize("async_save", [False, True])
 @pytest.mark.parametrize("store", ["local", "s3"])
-def test_a_trainer_saves_keeps_the_best_and_resumes_exactly(tmp_path, s3, store, async_save):
+def test_a_trainer_saves_keeps_the_best_and_resumes_exactly(
+    tmp_path, s3, monkeypatch, store, async_save
+):
     url, options = s3 if store == "s3" else (tmp_path / "run", None)
     fit(url, 2, CheckpointIO(async_save=async_save, storage_options=options))
     assert sorted(open_folder(url, options).sizes()) == ["epoch=1.ckpt", "last.ckpt"]
@@ -89,8 +99,62 @@ def test_a_trainer_saves_keeps_the_best_and_resumes_exactly(tmp_path, s3, store,
     resumed = fit(url, 4, plugin, "last")
     assert_same(resumed, fit(tmp_path / "unbroken", 4, CheckpointIO()))
     assert sorted(open_folder(url, options).sizes()) == ["epoch=3.ckpt", "last.ckpt"]
+    use_in_environment(monkeypatch, s3.options)
     loaded = module_of(lightning).load_from_checkpoint(f"{url}/last.ckpt")
     assert_same(loaded.state_dict(), resumed[0])
+
+
+def test_a_plugins_credentials_reach_no_other_plugin_or_reader(s3, monkeypatch):
+    use_in_environment(monkeypatch, s3.options | {"secret": "a wrong secret"})
+    plugin = CheckpointIO(storage_options=s3.options)
+    CheckpointIO(storage_options=s3.options | {"secret": "a later plugin's"})
+    fit(s3.url, 1, plugin)
+    assert fit(s3.url, 2, plugin, "last")[2] == 4
+    with pytest.raises(StorageError):
+        fsspec.filesystem("s3").cat_file(f"{s3.url}/last.ckpt")
+    with pytest.raises(StorageError):
+        fit(s3.url, 3, CheckpointIO(), "last")
+    assert fsspec.filesystem("s3", **s3.options).exists(f"{s3.url}/last.ckpt")
+
+
+def test_importing_the_plugin_changes_nothing():
+    code = "import sys, fsspec, ckptmgr.integrations.lightning\n"
+    code += "print(*fsspec.registry, *sys.modules)"
+    loaded = set(run_python(code, check=True).stdout.split())
+    assert loaded & {"s3", "lightning", "pytorch_lightning"} == set()
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize("spoiled", ["weight", "infinite weight", "momentum"])
+def test_a_diverged_run_replaces_no_checkpoint(tmp_path, async_save, spoiled):
+    class Diverging(module_of(lightning)):
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == len(DATA) - 1:
+                momentum = self.trainer.optimizers[0].state[self.net.weight]["exp_avg"]
+                tensor = momentum if spoiled == "momentum" else self.net.weight.data
+                tensor[0, 0] = torch.inf if spoiled == "infinite weight" else torch.nan
+
+    def diverge(plugin):
+        trainer_for(tmp_path, 2, plugin).fit(Diverging(), DATA, ckpt_path="last")
+
+    fit(tmp_path, 1, CheckpointIO())
+    before = files_in(tmp_path)
+    with pytest.raises(DivergedError, match="exp_avg" if spoiled == "momentum" else "net.weight"):
+        diverge(CheckpointIO(async_save=async_save))
+    assert files_in(tmp_path) == before
+    diverge(CheckpointIO(async_save=async_save, check_finite=False))
+    assert sorted(os.listdir(tmp_path)) == ["epoch=1.ckpt", "last.ckpt"]
+
+
+def test_the_guard_passes_masks_and_scores_but_not_weights_without_a_trainer(tmp_path):
+    module = module_of(lightning)()
+    module.register_buffer("mask", torch.tensor([-torch.inf, torch.nan]))
+    trainer_for(tmp_path, 1, plugin := CheckpointIO()).fit(module, DATA)
+    assert torch.load(tmp_path / "last.ckpt")["state_dict"]["mask"][0] == -torch.inf
+    nan, infinity = torch.tensor(torch.nan), torch.tensor(torch.inf)
+    plugin.save_checkpoint({"state_dict": {"mask": infinity}, "score": nan}, tmp_path / "a")
+    with pytest.raises(DivergedError):
+        plugin.save_checkpoint({"state_dict": {"weight": nan}}, tmp_path / "a")
 
 
 @pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
@@ -196,4 +260,4 @@ def test_a_strategy_that_saves_for_itself_draws_a_warning(tmp_path, caplog, is_b
         strategy=Own() if is_bypassed else "auto",
     )
     trainer.fit(module_of(lightning)(), DATA)
-    assert ("Own has its own way to save checkpoints" in caplog.text) == is_bypassed
+    assert ("lightning-plugin-bypassed" in codes(caplog)) == is_bypassed

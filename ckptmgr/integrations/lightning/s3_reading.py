@@ -1,34 +1,45 @@
-"""A minimal fsspec filesystem, with which a framework can list and read an `s3://` folder.
+"""A minimal fsspec filesystem, with which Lightning can list and read an `s3://` folder.
 
 Lightning lists its folder through fsspec even when a plugin does the saving. fsspec would ask for
 s3fs, which holds boto3 back to an older release.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from importlib.util import find_spec
-from typing import ClassVar
 
 import fsspec
 
 from ckptmgr.archive.sniffing import read_bytes
 from ckptmgr.storage import Item, open_folder, open_parent
 
+_options: ContextVar[Mapping[str, object] | None] = ContextVar("options", default=None)
+
+
+@contextmanager
+def reading_with(options: Mapping[str, object] | None) -> Iterator[None]:
+    """Lend `options` to what this thread reads within the block, since Lightning passes none."""
+    token = _options.set(options)
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
 
 class S3Reading(fsspec.AbstractFileSystem):  # type: ignore[misc]
     """Lists and reads, and nothing else."""
 
     protocol = "s3"
-    options: ClassVar[Mapping[str, object] | None] = None
-    """A framework passes no options, so these are from the last plugin that was given any."""
 
     def ls(self, path: str, detail: bool = True, **_: object) -> Sequence[object]:
         path = self._strip_protocol(path)
-        found = [
-            {"name": f"{path}/{name}", "size": size, "type": "directory" if is_folder else "file"}
-            for name, (size, _, is_folder) in self._items(path).items()
-        ]
+        found = []
+        for name, item in self._items(path).items():
+            kind = "directory" if item.is_folder else "file"
+            found.append({"name": f"{path}/{name}", "size": item.size, "type": kind})
         if not found and "/" in path:
             raise FileNotFoundError(path)
         return found if detail else [each["name"] for each in found]
@@ -50,12 +61,15 @@ class S3Reading(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **_: object) -> io.BytesIO:
         if mode != "rb":
             raise _needs_s3fs(path)
-        folder, name = open_parent(f"s3://{path}", self.options)
+        folder, name = open_parent(f"s3://{path}", self._options())
         with folder.open(name) as file:
             return io.BytesIO(read_bytes(file, 0, file.size))
 
     def _items(self, path: str) -> dict[str, Item]:
-        return open_folder(f"s3://{path}", self.options).items()
+        return open_folder(f"s3://{path}", self._options()).items()
+
+    def _options(self) -> Mapping[str, object] | None:
+        return self.storage_options or _options.get()
 
 
 def _needs_s3fs(path: str) -> ImportError:

@@ -4,7 +4,7 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from types import TracebackType
@@ -151,7 +151,7 @@ class CheckpointManager:
         }
         if config.init_from and model is None:
             raise CheckpointError("init_from needs a model to put the weights into: pass model=.")
-        registry = Registry(keywords, state, rank_state, args)
+        registry = Registry(keywords, state, rank_state, args, self._always_stored())
         coordinator = Coordinator(
             process_group,
             solo=solo,
@@ -370,6 +370,10 @@ class CheckpointManager:
         finally:
             self._release()
         return None
+
+    def _always_stored(self) -> Collection[str]:
+        """Return the model's keys that `skip_frozen` must not leave out. `manage` knows of some."""
+        return ()
 
     def _require_open(self) -> None:
         if self._closed:

@@ -1,7 +1,7 @@
 """The objects that a manager saves and restores, and which handler each gets."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -63,7 +63,10 @@ class Registry:
         state: Mapping[str, object] | None,
         rank_state: Mapping[str, object] | None,
         args: object,
+        always_stored: Collection[str] = (),
     ) -> None:
+        self.always_stored = always_stored
+        """The model's keys that `skip_frozen` must not leave out."""
         self.claims = Claims()
         # Weak, so that dropping a manager frees the objects at once. Left to the cycle collector,
         # a GPU model lingers, and a loader waits seconds for each of its workers.

@@ -48,6 +48,8 @@ class FrozenBase:
         # An average often has every parameter frozen, so it uses the model's frozen keys.
         sources = {name: "model" if self._registry.is_average(name) else name for name in modules}
         keys = {name: _frozen_keys(modules[name]) for name in modules if sources[name] == name}
+        if "model" in keys:
+            keys["model"] = [k for k in keys["model"] if k not in self._registry.always_stored]
         states = states or {name: handler.live_state() for name, handler in modules.items()}
         tensors = {(n, k): states[n].get(k) for n in modules for k in keys.get(sources[n], ())}
         hashes = measure(tensors, self._skip_frozen == "all")

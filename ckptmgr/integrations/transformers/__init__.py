@@ -1,7 +1,7 @@
 """`manage(trainer)`: a Hugging Face Trainer's checkpoints, saved and resumed by ckptmgr."""
 
 import inspect
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from transformers import Trainer
@@ -9,9 +9,10 @@ from transformers import Trainer
 from ckptmgr.config.manager import read_config
 from ckptmgr.config.policy import Keep, Retention, rules
 from ckptmgr.errors import CheckpointError, join_truncated
+from ckptmgr.integrations.transformers.base_model import saves_adapter_alone
 from ckptmgr.integrations.transformers.hooks import METHODS, Hooks
 from ckptmgr.integrations.transformers.manager import TrainerManager, best_metric
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.storage import Location
 
@@ -50,11 +51,15 @@ def manage(trainer: Trainer, directory: Location | None = None, **policy: Any) -
             f"manage takes a transformers.Trainer, not a {type(trainer).__name__}."
         )
     _require_methods(trainer)
-    _refuse_settings(trainer)
+    if reason := _reason_to_refuse(trainer):
+        raise CheckpointError(f"Cannot manage this Trainer: {reason}.")
     if given := sorted(policy.keys() & _TRAINERS_OWN):
         raise CheckpointError(f"manage takes the {given[0]} from the Trainer: drop {given[0]}=.")
-    directory = trainer.args.output_dir or "" if directory is None else directory
-    keywords = _defaults(trainer) | {k: v for k, v in policy.items() if v is not None}
+
+    if directory is None:
+        directory = trainer.args.output_dir or ""
+    keywords = _defaults(trainer)
+    keywords |= {name: value for name, value in policy.items() if value is not None}
     keywords["keep"] = _keep(trainer, directory, policy.get("keep"))
     manager = TrainerManager(trainer, directory, keywords)
     Hooks(trainer, manager).install()
@@ -63,13 +68,8 @@ def manage(trainer: Trainer, directory: Location | None = None, **policy: Any) -
 
 
 def _require_methods(trainer: Trainer) -> None:
-    def is_as_expected(name: str, parameters: str) -> bool:
-        method = getattr(Trainer, name, None)
-        return (
-            callable(method) and [*inspect.signature(method).parameters][1:] == parameters.split()
-        )
-
-    if changed := [name for name in METHODS if not is_as_expected(name, METHODS[name])]:
+    changed = [name for name, expected in METHODS.items() if _parameters(name) != expected.split()]
+    if changed:
         raise CheckpointError(
             f"manage cannot work with transformers {transformers.__version__}, whose Trainer lacks "
             f"or has changed {join_truncated(changed)}. It is tested with {_TESTED}. Run: "
@@ -79,58 +79,79 @@ def _require_methods(trainer: Trainer) -> None:
         raise CheckpointError("This Trainer is managed already. Call manage once for each Trainer.")
 
 
-def _refuse_settings(trainer: Trainer) -> None:
+def _parameters(name: str) -> list[str] | None:
+    """Return what one of Trainer's methods takes after `self`, or None if there is none such."""
+    method = getattr(Trainer, name, None)
+    if not callable(method):
+        return None
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def _reason_to_refuse(trainer: Trainer) -> str | None:
     args = trainer.args
-    refusals = {
-        "DeepSpeed keeps state that only it can save. Use FSDP, or go without manage": (
-            trainer.is_deepspeed_enabled
-        ),
-        "XLA devices need Trainer's own way to save. Go without manage": args.device.type == "xla",
-        "push_to_hub=True would push each checkpoint's folder, and there will be none. Set "
-        "hub_strategy='end'": args.push_to_hub and args.hub_strategy != "end",
-        "save_only_model=True makes checkpoints that cannot be resumed. Drop it, and use export= "
-        "or save_model() for the weights alone": args.save_only_model,
-        "enable_jit_checkpoint=True saves in the middle of a step. Drop it, and pass "
-        "stop_signals=['SIGTERM'] to manage": args.enable_jit_checkpoint,
-    }
-    if reason := next((reason for reason, applies in refusals.items() if applies), None):
-        raise CheckpointError(f"Cannot manage this Trainer: {reason}.")
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed keeps state that only it can save. Use FSDP, or go without manage"
+    if args.device.type == "xla":
+        return "XLA devices need Trainer's own way to save. Go without manage"
+    if args.push_to_hub and args.hub_strategy != "end":
+        return (
+            "push_to_hub=True would push each checkpoint's folder, and there will be none. Set "
+            "hub_strategy='end'"
+        )
+    if args.save_only_model:
+        return (
+            "save_only_model=True makes checkpoints that cannot be resumed. Drop it, and use "
+            "export= or save_model() for the weights alone"
+        )
+    if args.enable_jit_checkpoint:
+        return (
+            "enable_jit_checkpoint=True saves in the middle of a step. Drop it, and pass "
+            "stop_signals=['SIGTERM'] to manage"
+        )
+    return None
 
 
 def _defaults(trainer: Trainer) -> dict[str, object]:
-    parts = trainer.model.modules() if trainer.model else ()
-    is_peft = any(getattr(part, "peft_config", None) for part in parts)
-    return {
-        "args": trainer.args.to_dict(),
-        "skip_frozen": "all" if is_peft else False,
-        "write_on": "node" if trainer.args.save_on_each_node else "main",
-    }
+    defaults: dict[str, object] = {"args": trainer.args.to_dict()}
+    if saves_adapter_alone(trainer.model):
+        defaults["skip_frozen"] = "all"
+    if trainer.args.save_on_each_node:
+        defaults["write_on"] = "node"
+    return defaults
 
 
 def _keep(trainer: Trainer, directory: Location, given: object) -> Retention:
     """Return the script's rules or else `save_total_limit`, with the best checkpoint added."""
-    args, metric = trainer.args, best_metric(trainer)
     if given is None:
-        limit = max(args.save_total_limit or 0, 0)
-        given = Keep(last=max(limit - bool(metric), 1) if limit else None)  # the best one counts
+        given = Keep(last=_newest_to_keep(trainer))
     keep = rules(read_config({"directory": directory, "keep": given}).keep)
+    metric = best_metric(trainer)
     if metric is None:
         return keep
-    return *keep, Keep(best=1, metric=metric, mode="max" if args.greater_is_better else "min")
+    mode: Literal["max", "min"] = "max" if trainer.args.greater_is_better else "min"
+    return (*keep, Keep(best=1, metric=metric, mode=mode))
+
+
+def _newest_to_keep(trainer: Trainer) -> int | None:
+    limit: int | None = trainer.args.save_total_limit
+    if limit is None or limit <= 0:
+        return None
+    if best_metric(trainer):  # the best one counts towards the limit
+        return max(limit - 1, 1)
+    return limit
 
 
 def _warn_of_overrides(trainer: Trainer) -> None:
-    overrides = [
-        f"{kind.__name__}.{name}"
-        for kind in type(trainer).__mro__
-        for name in _NEVER_CALLED
-        if name in vars(kind) and not kind.__module__.startswith("transformers.")
-        # TRL's only writes a model card.
-        if not (name == "_save_checkpoint" and kind.__module__.startswith("trl."))
-    ]
+    overrides = []
+    for kind in type(trainer).__mro__:
+        package = kind.__module__.partition(".")[0]
+        for name in _NEVER_CALLED:
+            writes_only_a_model_card = package == "trl" and name == "_save_checkpoint"
+            if name in vars(kind) and package != "transformers" and not writes_only_a_model_card:
+                overrides.append(f"{kind.__name__}.{name}")
     if overrides and trainer.is_world_process_zero():
-        log.warning(
-            "%s will not be called under manage. If that saves or restores state of its own, pass "
-            "the state to manage as state={...}.",
-            join_truncated(overrides),
+        warn(
+            "trainer-override-ignored",
+            f"{join_truncated(overrides)} will not be called under manage. If that saves or "
+            "restores state of its own, pass the state to manage as state={...}.",
         )

@@ -1,10 +1,10 @@
 """The methods of a Trainer that `manage` wraps or replaces, in the order in which they run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from transformers import EarlyStoppingCallback, Trainer, TrainerState
 from transformers.trainer_utils import has_length
@@ -16,11 +16,12 @@ from ckptmgr.integrations.transformers.progress import (
     RankProgress,
     ResumedLoader,
     Streams,
+    Unlogged,
     host_streams,
     set_host_streams,
 )
 from ckptmgr.loading.choice import ResumeSource
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 
 METHODS = {
     "train": "resume_from_checkpoint trial ignore_keys_for_eval",
@@ -54,9 +55,10 @@ class Hooks:
     """Each hook has the name of one of `METHODS`, and takes the Trainer's own method first."""
 
     def __init__(self, trainer: Trainer, manager: TrainerManager) -> None:
-        self._trainer, self._manager = trainer, manager
+        self._trainer = trainer
+        self._manager = manager
         self._source: ResumeSource | bool = None
-        self._loader: Any = None
+        self._loader: Iterable[object] | None = None
         self._length: int | None = None  # of an epoch, in batches
         self._prepared: object = None  # what `_prepare_for_training` has returned ahead of time
         self._progress = RankProgress()
@@ -73,7 +75,8 @@ class Hooks:
         """Put the hooks on this one Trainer, around any overrides that its class has."""
         for name in METHODS:
             own = getattr(self._trainer, name)
-            setattr(self._trainer, name, update_wrapper(partial(getattr(self, name), own), own))
+            hook = partial(getattr(self, name), own)
+            setattr(self._trainer, name, update_wrapper(hook, own))
 
     def train(
         self,
@@ -89,9 +92,13 @@ class Hooks:
                 "Trainer that is not managed."
             )
         self._source = resume_from_checkpoint
-        return own(None, None, *args, **kwargs) if args else own(**kwargs)
+        if args:
+            return own(None, None, *args, **kwargs)
+        return own(**kwargs)
 
-    def set_initial_training_values(self, own: Method, args: object, dataloader: object) -> object:
+    def set_initial_training_values(
+        self, own: Method, args: object, dataloader: Iterable[object]
+    ) -> object:
         self._loader = dataloader
         return own(args, dataloader)
 
@@ -102,22 +109,28 @@ class Hooks:
 
         Trainer asks for those before it builds the optimizer, so that is done here, ahead of time.
         """
-        trainer, args = self._trainer, self._trainer.args
+        trainer = self._trainer
         own(max_steps, per_epoch, *rest)
-        self._prepared = None
+        self._prepared = None  # so that the hook calls Trainer's own method
         self._prepared = trainer._prepare_for_training(max_steps, self._loader, None)
-        self._progress = progress = RankProgress()
-        self._manager.carry(Progress(trainer), progress)
+        self._progress = RankProgress()
+        self._manager.rebuild(Progress(trainer), self._progress)
         self._manager.resume_training(self._source)
-        resumed, step = self._manager.resumed_from, trainer.state.global_step
-        self._streams = host_streams() if step else None
-        self._metrics = dict(resumed.metrics) if resumed else {}
-        self._step = step
 
-        self._length = len(self._loader) if has_length(self._loader) else None
-        batching = [trainer._train_batch_size, args.gradient_accumulation_steps, self._length]
+        resumed = self._manager.resumed_from
+        self._metrics = dict(resumed.metrics) if resumed else {}
+        self._step = trainer.state.global_step
+        self._streams = host_streams() if self._step else None
+        self._length = len(cast(Sized, self._loader)) if has_length(self._loader) else None
+        return self._place_in_the_data(per_epoch)
+
+    def _place_in_the_data(self, steps_per_epoch: int) -> tuple[int, int]:
+        """Return the epoch to begin with, and how many of its batches to skip."""
+        args = self._trainer.args
+        progress = self._progress
+        batching = [self._trainer._train_batch_size, args.gradient_accumulation_steps, self._length]
         if progress.batching != batching or args.ignore_data_skip:  # reckon as Trainer does
-            epoch, steps = divmod(step, per_epoch)
+            epoch, steps = divmod(self._step, steps_per_epoch)
             batches = 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
             fresh = RankProgress(batching, epoch, batches, has_ended=True)
             progress.load_state_dict(fresh.state_dict())
@@ -129,19 +142,19 @@ class Hooks:
         return self._prepared or own(*args)
 
     def _run_epoch(self, own: Method, **kwargs: Any) -> None:
-        trainer, progress = self._trainer, self._progress
+        progress = self._progress
         if self._streams is not None:
             set_host_streams(self._streams)
             self._restore_sums()
             if self._is_over():
-                trainer.control.should_training_stop = True
+                self._trainer.control.should_training_stop = True
                 if progress.has_ended:
                     return
             if self._is_over() or (progress.is_exhausted and not progress.has_ended):
                 kwargs["num_update_steps_per_epoch"] = 0  # only the end of the epoch is left
             kwargs["resume_from_checkpoint"] = "ckptmgr"  # any name makes it skip the batches
         if self._streams is None or not kwargs["steps_trained_in_current_epoch"]:
-            progress.epoch, progress.batches, progress.epoch_streams = kwargs["epoch"], 0, {}
+            progress.begin_epoch(kwargs["epoch"])
         self._replays = self._skips_as_usual and bool(progress.epoch_streams)
         progress.epoch_streams = progress.epoch_streams or host_streams()
         own(**kwargs)
@@ -155,11 +168,10 @@ class Hooks:
         return own(dataloader, num_batches)
 
     def get_batch_samples(self, own: Method, *args: object, **kwargs: object) -> object:
-        progress, streams = self._progress, host_streams()
+        streams = host_streams()
         result = own(*args, **kwargs)
-        if count := len(result[0]):
-            progress.batches += count
-            progress.last_step_batches, progress.step_streams = count, streams
+        if batches := result[0]:
+            self._progress.note_step(len(batches), streams)
         return result
 
     def _load_rng_state(self, own: Method, checkpoint: str) -> None:
@@ -169,22 +181,25 @@ class Hooks:
 
     def _maybe_log_save_evaluate(self, own: Method, *args: object, **kwargs: object) -> None:
         """Trainer calls this after every step, and once more at the end of an epoch."""
-        trainer, progress, manager = self._trainer, self._progress, self._manager
-        if manager.should_stop:  # the next launch ends the epoch, if it was due to end
+        if self._manager.should_stop:  # the next launch ends the epoch, if it was due to end
             return
-        progress.has_ended = trainer.state.global_step == self._step
-        is_cut = trainer.control.should_training_stop and progress.batches != self._length
-        progress.is_exhausted = trainer.control.should_epoch_stop or (
-            progress.has_ended and not is_cut
-        )
-        if not progress.has_ended:
-            self._step, self._metrics = trainer.state.global_step, {}
-        self._is_unoffered = not progress.has_ended
+        progress = self._progress
+        control = self._trainer.control
+        step = self._trainer.state.global_step
+        is_new_step = step != self._step
+        is_cut_short = control.should_training_stop and progress.batches != self._length
+        progress.has_ended = not is_new_step
+        progress.is_exhausted = control.should_epoch_stop or not (is_new_step or is_cut_short)
+        if is_new_step:
+            self._step = step
+            self._metrics = {}
+        self._is_unoffered = is_new_step
+
         own(*args, **kwargs)
         if self._is_unoffered:
             self._save(is_due=False)
-        if manager.should_stop:
-            trainer.control.should_training_stop = True
+        if self._manager.should_stop:
+            self._trainer.control.should_training_stop = True
 
     def _evaluate(self, own: Method, *args: object, **kwargs: object) -> object:
         if kwargs.get("skip_scheduler") and self._streams is not None:
@@ -197,46 +212,52 @@ class Hooks:
         self._save(is_due=True)
 
     def _finalize_training(self, own: Method, *args: object) -> object:
-        trainer, manager, state = self._trainer, self._manager, self._trainer.state
-        manager.wait()
-        self._loader = self._prepared = None
-        if not manager.should_stop:
-            state.best_model_checkpoint = manager.find_best()
+        trainer = self._trainer
+        self._manager.wait()
+        self._loader = None
+        self._prepared = None
+        if not self._manager.should_stop:
+            trainer.state.best_model_checkpoint = self._manager.find_best()
         elif trainer.is_world_process_zero():
-            log.warning(
-                "Training is unfinished: a stop signal ended it after step %d of %d, which is "
-                "saved. Run it again to go on.",
-                *(state.global_step, state.max_steps),
+            warn(
+                "training-unfinished",
+                f"Training is unfinished: a stop signal ended it after step "
+                f"{trainer.state.global_step} of {trainer.state.max_steps}, which is saved. Run it "
+                "again to go on.",
             )
         with _unset(trainer.args, "save_total_limit"):  # or Trainer deletes its own old folders
             return own(*args)
 
     def _load_best_model(self, own: Method) -> None:
-        trainer, manager = self._trainer, self._manager
-        if manager.should_stop:
+        if self._manager.should_stop:
             return
         # Rebuild the manager, or `finish` would save the best weights as the last step's.
-        manager.carry(Progress(trainer), self._progress)
-        manager.load_model(trainer.state.best_model_checkpoint)
+        self._manager.rebuild(Progress(self._trainer), self._progress)
+        self._manager.load_model(self._trainer.state.best_model_checkpoint)
 
     def _save(self, *, is_due: bool) -> None:
         """Save if Trainer finds it due, or the manager's `every` or a stop signal does."""
-        trainer, manager, state = self._trainer, self._manager, self._trainer.state
-        number, noted = state.global_step - 1, state.best_model_checkpoint
-        self._progress.unlogged = {
-            "loss": trainer._tr_loss,
-            "since_step": trainer._globalstep_last_logged,
-            "flos": trainer.current_flos,
-        }
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = manager.location_of(number)
+        trainer = self._trainer
+        state = trainer.state
+        number = state.global_step - 1
         metrics = _logged_loss(state) | self._metrics
-        is_saved = self._is_unoffered and manager.maybe_save(number, metrics=metrics)
+        self._progress.unlogged = Unlogged(
+            loss=trainer._tr_loss,
+            since_step=trainer._globalstep_last_logged,
+            flos=trainer.current_flos,
+        )
+        earlier_best = state.best_model_checkpoint
+        if state.best_global_step == state.global_step:  # the file must say that it is the best
+            state.best_model_checkpoint = self._manager.location_of(number)
+
+        is_saved = self._is_unoffered and self._manager.maybe_save(number, metrics=metrics)
         self._is_unoffered = False
-        if is_due and not is_saved:
-            manager.save(number, metrics=metrics)
-        if not (is_due or is_saved):
-            state.best_model_checkpoint = noted
+        if is_saved:
+            return
+        if is_due:
+            self._manager.save(number, metrics=metrics)
+        else:
+            state.best_model_checkpoint = earlier_best
 
     def _restore_sums(self) -> None:
         trainer = self._trainer
@@ -252,11 +273,16 @@ class Hooks:
         A callback that stops it for another reason, such as a time limit, expects it to go on.
         """
         state = self._trainer.state
-        return state.global_step >= state.max_steps or any(
-            each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
-            for each in self._trainer.callback_handler.callbacks
-            if isinstance(each, EarlyStoppingCallback)
-        )
+        if state.global_step >= state.max_steps:
+            return True
+        return any(map(_has_stopped_early, self._trainer.callback_handler.callbacks))
+
+
+def _has_stopped_early(callback: object) -> bool:
+    if not isinstance(callback, EarlyStoppingCallback):
+        return False
+    patience = max(callback.early_stopping_patience, 1)
+    return bool(callback.early_stopping_patience_counter >= patience)
 
 
 def _logged_loss(state: TrainerState) -> dict[str, float]:

@@ -3,33 +3,54 @@
 import glob
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 from uuid import uuid4
 
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.config.manager import read_config
-from ckptmgr.errors import CheckpointError, MismatchError
+from ckptmgr.errors import CheckpointError, ConflictError, WorldSizeError
+from ckptmgr.integrations.transformers.base_model import keys_outside_base
 from ckptmgr.integrations.transformers.progress import Progress, RankProgress
 from ckptmgr.loading.choice import ResumeSource
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, open_folder, open_parent, options_for
 from ckptmgr.weights import load_weights
 
-# The first is also the name that a Trainer's own trainer_state.json is read under.
-_STATE, _RANK_STATE = "trainer_state", "trainer_rank"
+T = TypeVar("T")
+
+_STATE = "trainer_state"  # also the name that a Trainer's own trainer_state.json is read under
+_RANK_STATE = "trainer_rank"
+_BUILT_BY_TRAIN = ("optimizer", "scheduler", "scaler", _STATE, _RANK_STATE)
+_TRAINERS_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 
 
 def best_metric(trainer: Trainer) -> str | None:
     """Return the key of `metric_for_best_model` among an evaluation's metrics."""
     name = trainer.args.metric_for_best_model
-    return name and f"eval_{name.removeprefix('eval_')}"
+    if not name:
+        return None
+    return f"eval_{name.removeprefix('eval_')}"
+
+
+class _ResumeArguments(NamedTuple):
+    source: ResumeSource = None
+    start: int | None = None
+    skip: tuple[str, ...] = ()
+    allow_missing: tuple[str, ...] = ()
+    trust: bool = False
+
+    def skipping(self, *more: str) -> "_ResumeArguments":
+        return self._replace(skip=(*self.skip, *more))
+
+    def allowing(self, *more: str) -> "_ResumeArguments":
+        return self._replace(allow_missing=(*self.allow_missing, *more))
 
 
 class TrainerManager(CheckpointManager):
@@ -40,14 +61,20 @@ class TrainerManager(CheckpointManager):
     """
 
     def __init__(self, trainer: Trainer, directory: Location, keywords: Mapping[str, Any]) -> None:
-        self._trainer, self._directory_given, self._keywords = trainer, directory, keywords
+        self._trainer = trainer
+        self._directory_given = directory
+        self._keywords = keywords
         self._run_folder = open_folder(directory, self._options_for(directory))
-        self._request: dict[str, Any] = {"source": None, "skip": [], "allow_missing": []}
+        self._scripts_resume = _ResumeArguments()
         self._train_resumed_from: CheckpointInfo | None = None
+        self._outside_base: Collection[str] = ()
+        if keywords.get("skip_frozen"):  # now, since sharding and resuming erase the evidence
+            self._outside_base = keys_outside_base(trainer.model)
+        self._build(Progress(trainer), RankProgress(), model=trainer.model)
+
+        # A stop signal that comes before the rebuilding would be forgotten, so this notes it too.
         policy = {"directory": directory, "stop_signals": keywords.get("stop_signals")}
         self._stop_signals = read_config(policy).stop_signals
-        self._build(Progress(trainer), RankProgress(), model=trainer.model)
-        # A stop signal that comes before the rebuilding would be forgotten, so this notes it too.
         self._listener: CheckpointManager | None = None
         if self._stop_signals:
             scratch = f"memory://{uuid4()}"
@@ -67,24 +94,21 @@ class TrainerManager(CheckpointManager):
         trust: bool = False,
     ) -> int:
         """Restore the model now, and have `train` resume all else with the same arguments."""
-        skip, allow_missing = ([n] if isinstance(n, str) else [*n] for n in (skip, allow_missing))
-        request: dict[str, Any] = {"source": source, "allow_missing": allow_missing, "trust": trust}
-        request["start"] = start
-        later = ["optimizer", "scheduler", "scaler", _STATE, _RANK_STATE]
-        number = super().resume(**request, skip=[*skip, *later])
-        self._request = request | {"skip": skip}
+        arguments = _ResumeArguments(source, start, _names(skip), _names(allow_missing), trust)
+        number = self._resume_with(arguments.skipping(*_BUILT_BY_TRAIN))
+        self._scripts_resume = arguments
         return number
 
     def close(self) -> None:
-        if listener := self._listener:
-            self._listener = None
-            listener.close()
+        self._close_listener()
         super().close()
 
-    def carry(self, progress: Progress, rank_progress: RankProgress) -> None:
+    def rebuild(self, progress: Progress, rank_progress: RankProgress) -> None:
         """Begin afresh with the objects that the Trainer has now."""
         trainer = self._trainer
         super().close()
+        # Under FSDP, rank 0 may be the only one to have loaded the base.
+        self._outside_base = self._ask_rank_zero(lambda: self._outside_base)
         self._build(
             progress,
             rank_progress,
@@ -93,26 +117,18 @@ class TrainerManager(CheckpointManager):
             scheduler=trainer.lr_scheduler,
             scaler=trainer.accelerator.scaler,
         )
-        if listener := self._listener:
-            if listener.maybe_save(0):
-                signal.raise_signal(signal.Signals[self._stop_signals[0]])
-            self._listener = None
-            listener.close()
+        if self._listener and self._listener.maybe_save(0):
+            signal.raise_signal(signal.Signals[self._stop_signals[0]])
+        self._close_listener()
 
-    def resume_training(self, source: ResumeSource | bool) -> None:
-        """Resume what `resume_from_checkpoint` stands for."""
-        request, in_output_dir = dict(self._request), source is True
-        if not isinstance(source, bool) and source not in (None, ""):
-            request["source"] = source
-        if request["source"] in (None, ""):
-            request["source"] = self._ask_rank_zero(lambda: self._trainers_own(in_output_dir))
-        request["allow_missing"] = [*request["allow_missing"], "scaler", _RANK_STATE]
+    def resume_training(self, resume_from_checkpoint: ResumeSource | bool) -> None:
+        """Resume what that argument of `train` stands for."""
+        source = self._source_for(resume_from_checkpoint)
+        arguments = self._scripts_resume._replace(source=source).allowing("scaler", _RANK_STATE)
         try:
-            super().resume(**request)
-        except MismatchError:
-            # The number of ranks may have changed. If the cause is another, this raises it again.
-            request["skip"] = [*request["skip"], _RANK_STATE]
-            super().resume(**request)
+            self._resume_with(arguments)
+        except WorldSizeError:  # each rank then works out its place in the data, as Trainer does
+            self._resume_with(arguments.skipping(_RANK_STATE))
         self._train_resumed_from = super().resumed_from
 
     def location_of(self, number: int) -> str:
@@ -125,43 +141,88 @@ class TrainerManager(CheckpointManager):
 
     def load_model(self, location: str) -> None:
         """Put a checkpoint's weights into the Trainer's model."""
-        model, options = self._trainer.model_wrapped, self._options_for(location)
+        model = self._trainer.model_wrapped
         # One rank alone cannot check the sharded parameters that `skip_frozen` has left out.
         frozen = [
             glob.escape(key.replace("_orig_mod.", ""))
             for key, value in model.state_dict(keep_vars=True).items()
             if isinstance(value, DTensor) and not value.requires_grad
         ]
+        options = self._options_for(location)
         load_weights(model, location, ignore_missing=frozen, storage_options=options)
 
+    def _always_stored(self) -> Collection[str]:
+        return self._outside_base
+
     def _build(self, progress: Progress, rank_progress: RankProgress, **objects: object) -> None:
-        keywords, state = {**self._keywords, **objects}, dict[str, object]({_STATE: progress})
+        state: dict[str, object] = {_STATE: progress}
         if getattr(self._trainer.args, "sync_ref_model", False):  # TRL then updates that too
             state["ref_model"] = getattr(self._trainer, "ref_model", None) or {}
-        for keyword, ours in ("state", state), ("rank_state", {_RANK_STATE: rank_progress}):
-            if isinstance(given := keywords.get(keyword, {}), Mapping):  # or else it is refused
-                if taken := given.keys() & ours.keys():
-                    raise CheckpointError(
-                        f"{keyword} cannot use {min(taken)!r}, which manage does."
-                    )
-                keywords[keyword] = {**given, **ours}
+        keywords = {**self._keywords, **objects}
+        keywords["state"] = self._beside_the_scripts("state", state)
+        keywords["rank_state"] = self._beside_the_scripts(
+            "rank_state", {_RANK_STATE: rank_progress}
+        )
         super().__init__(self._directory_given, **keywords)
 
-    def _ask_rank_zero(self, find: Callable[[], str | None]) -> str | None:
+    def _beside_the_scripts(self, keyword: str, ours: Mapping[str, object]) -> object:
+        """Return what the script passed as `keyword`, with our own objects added."""
+        given = self._keywords.get(keyword, {})
+        if not isinstance(given, Mapping):
+            return given  # for the constructor to refuse
+        if taken := given.keys() & ours.keys():
+            raise CheckpointError(f"{keyword} cannot use {min(taken)!r}, which manage does.")
+        return {**given, **ours}
+
+    def _close_listener(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+    def _resume_with(self, arguments: _ResumeArguments) -> int:
+        return super().resume(**arguments._asdict())
+
+    def _source_for(self, resume_from_checkpoint: ResumeSource | bool) -> ResumeSource:
+        if resume_from_checkpoint is False:
+            self._require_new_run()
+            return None  # a resume then finds nothing, and applies `init_from`
+        in_output_dir = resume_from_checkpoint is True
+        if not in_output_dir and resume_from_checkpoint not in (None, ""):
+            return resume_from_checkpoint
+        if self._scripts_resume.source not in (None, ""):
+            return self._scripts_resume.source
+        return self._ask_rank_zero(lambda: self._newest_of_trainers_own(in_output_dir))
+
+    def _require_new_run(self) -> None:
+        if self._keywords.get("write_on") == "node":
+            has_a_folder = self._trainer.is_local_process_zero()
+        else:
+            has_a_folder = self._trainer.is_world_process_zero()
+        own = self.checkpoints() if has_a_folder else []
+        if paths := gather_object([info.path for info in own[-1:]]):
+            raise ConflictError(
+                f"resume_from_checkpoint=False asks for a new run, but there is one already, which "
+                f"has reached {paths[0]}. To set its checkpoints aside, call restart() on the "
+                "manager that manage returns, before train(). To continue it, drop the argument."
+            )
+
+    def _ask_rank_zero(self, find: Callable[[], T]) -> T:
         found = find() if self._trainer.is_world_process_zero() else None
-        return cast(str | None, broadcast_object_list([found])[0])
+        return cast(T, broadcast_object_list([found])[0])
 
     def _best_location(self) -> str | None:
-        state, metric = self._trainer.state, best_metric(self._trainer)
-        noted: str | None = state.best_model_checkpoint
+        state = self._trainer.state
+        metric = best_metric(self._trainer)
         own = self.best(metric) if metric else None
         if metric and own and own.metrics[metric] == state.best_metric:
             return own.path  # the folder may have moved since Trainer noted it
-        # It may be from the run that this one continues.
+
+        # What Trainer has noted may be from the run that this one continues.
+        noted: str | None = state.best_model_checkpoint
         if noted and not (own and self._is_ours(noted)):
             if self._exists(noted):
                 return noted
-            log.warning("The best checkpoint, %s, is gone.", noted)
+            warn("best-checkpoint-gone", f"The best checkpoint, {noted}, is gone.")
         return own.path if own else None
 
     def _is_ours(self, location: str) -> bool:
@@ -172,24 +233,35 @@ class TrainerManager(CheckpointManager):
         folder, name = open_parent(location, self._options_for(location))
         return name in folder.items()
 
-    def _trainers_own(self, in_output_dir: bool) -> str | None:
+    def _newest_of_trainers_own(self, in_output_dir: bool) -> str | None:
         """Return the newest finished `checkpoint-STEP/`, unless the run has checkpoints of ours."""
         folders = [self._run_folder]
         if in_output_dir and self._trainer.args.output_dir:
             folders.append(open_folder(self._trainer.args.output_dir))
-        found = [
-            (int(match[1]), folder.locate(name))
-            for folder in folders
-            for name, item in folder.items().items()
-            if item.is_folder and (match := re.fullmatch(r"checkpoint-([0-9]+)", name))
-        ]
-        for _, location in sorted(found, reverse=True) if found and not self.checkpoints() else ():
-            options = self._options_for(location)
-            if "trainer_state.json" in open_folder(location, options).sizes():
+        found = []
+        for folder in folders:
+            for name, item in folder.items().items():
+                match = _TRAINERS_FOLDER.fullmatch(name)
+                if match and item.is_folder:
+                    found.append((int(match[1]), folder.locate(name)))
+        if not found or self.checkpoints():
+            return None
+
+        for _, location in sorted(found, reverse=True):
+            if "trainer_state.json" in open_folder(location, self._options_for(location)).sizes():
                 return location
-            log.warning("Passing over %s: it has no trainer_state.json.", location)
+            warn(
+                "trainer-folder-unfinished",
+                f"Passing over {location}: it has no trainer_state.json.",
+            )
         return None
 
     def _options_for(self, location: Location) -> Mapping[str, object]:
         places = [self._directory_given, self._keywords.get("mirror")]
         return options_for(location, places, self._keywords.get("storage_options"))
+
+
+def _names(given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -33,11 +33,11 @@ class Progress:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
-    def state_dict(self) -> dict[str, Any]:
-        callbacks = {
-            name: [each.state() for each in group] if len(group) > 1 else group[0].state()
-            for name, group in self._callbacks().items()
-        }
+    def state_dict(self) -> dict[str, object]:
+        callbacks = {}
+        for name, group in self._callbacks().items():
+            states = [callback.state() for callback in group]
+            callbacks[name] = states if len(states) > 1 else states[0]
         state = {**vars(self._trainer.state), "stateful_callbacks": callbacks}
         if best := state.get("best_model_checkpoint"):
             state["best_model_checkpoint"] = mask_urls(best)
@@ -45,16 +45,14 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self._trainer.state).update({key: state[key] for key in _RESTORED if key in state})
+        saved_callbacks = state.get("stateful_callbacks") or {}
         for name, group in self._callbacks().items():
-            saved = (state.get("stateful_callbacks") or {}).get(name, [])
-            saved = saved if isinstance(saved, list) else [saved]
-            # Trainer appends to these lists at every save. And it would build new callbacks, where
-            # the script may hold the old ones.
-            for callback, own in zip(group, saved[-len(group) :], strict=False):
-                if own.get("args", {}) != callback.state().get("args", {}):
-                    vars(callback).update(vars(type(callback)(**own["args"])))
-                for attribute, value in own.get("attributes", {}).items():
-                    setattr(callback, attribute, value)
+            saved = saved_callbacks.get(name, [])
+            if not isinstance(saved, list):
+                saved = [saved]
+            latest = saved[-len(group) :]  # Trainer appends to these lists at every save
+            for callback, own in zip(group, latest, strict=False):
+                _restore_callback(callback, own)
 
     def _callbacks(self) -> dict[str, list[ExportableState]]:
         groups = defaultdict(list)
@@ -64,7 +62,29 @@ class Progress:
         return groups
 
 
-Streams = dict[str, Any]
+def _restore_callback(callback: ExportableState, saved: Mapping[str, Any]) -> None:
+    """Restore it in place. Trainer would build a new one, where the script may hold the old."""
+    if saved.get("args", {}) != callback.state().get("args", {}):
+        rebuilt = type(callback)(**saved["args"])
+        vars(callback).update(vars(rebuilt))
+    for attribute, value in saved.get("attributes", {}).items():
+        setattr(callback, attribute, value)
+
+
+class Streams(TypedDict, total=False):
+    """The state of the host's random generators. It is empty until they have been noted."""
+
+    python: tuple[object, ...]
+    numpy: Any
+    torch: torch.Tensor
+
+
+class Unlogged(TypedDict, total=False):
+    """What Trainer has summed up since it last logged, at `since_step`."""
+
+    loss: torch.Tensor
+    since_step: int
+    flos: float
 
 
 def host_streams() -> Streams:
@@ -100,13 +120,25 @@ class RankProgress:
     epoch: int = 0
     batches: int = 0
     last_step_batches: int = 0
-    epoch_streams: Streams = field(default_factory=dict)
-    step_streams: Streams = field(default_factory=dict)
+    epoch_streams: Streams = field(default_factory=Streams)
+    step_streams: Streams = field(default_factory=Streams)
     is_exhausted: bool = False
     has_ended: bool = False
-    unlogged: dict[str, Any] = field(default_factory=dict)
+    unlogged: Unlogged = field(default_factory=Unlogged)
 
-    def state_dict(self) -> dict[str, Any]:
+    def begin_epoch(self, epoch: int) -> None:
+        """Start an epoch from its first batch."""
+        self.epoch = epoch
+        self.batches = 0
+        self.epoch_streams = {}
+
+    def note_step(self, batches: int, streams: Streams) -> None:
+        """Count the batches that a step has fetched, from these random streams."""
+        self.batches += batches
+        self.last_step_batches = batches
+        self.step_streams = streams
+
+    def state_dict(self) -> dict[str, object]:
         return dict(vars(self))
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
@@ -122,14 +154,16 @@ class ResumedLoader:
 
     def __init__(self, skip: Callable[[int], Iterable[object]], progress: RankProgress) -> None:
         """`skip` returns the loader without that many of its first batches."""
-        self._progress, self._earlier = progress, progress.batches - progress.last_step_batches
+        self._progress = progress
+        self._earlier = progress.batches - progress.last_step_batches
         self._loader = skip(max(self._earlier - 1, 0))
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __iter__(self) -> Iterator[object]:
-        progress, streams = self._progress, host_streams()
+        progress = self._progress
+        streams = host_streams()
         set_host_streams(progress.epoch_streams)
         batches = iter(self._loader)
         if self._earlier:

@@ -9,9 +9,10 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
-from ckptmgr import CheckpointManager, Every, MismatchError, list_checkpoints
+from ckptmgr import CheckpointManager, ConflictError, Every, MismatchError, list_checkpoints
 from ckptmgr.integrations.transformers import manage
-from tests.helpers import assert_same, damage, files_in, numbers
+from ckptmgr.integrations.transformers.progress import RankProgress
+from tests.helpers import assert_same, codes, damage, files_in, numbers
 from tests.integrations.transformers.trainers import (
     At,
     Crash,
@@ -145,9 +146,8 @@ def test_a_stop_signal_saves_and_ends_training_without_the_best_model(tmp_path, 
     manager = train(stopped, stop_signals=["SIGTERM"], async_save=True)
     assert manager.should_stop
     assert numbers(manager) == [step]
-    assert (
-        f"Training is unfinished: a stop signal ended it after step {step + 1} of 8" in caplog.text
-    )
+    assert codes(caplog) == ["training-unfinished"]
+    assert f"step {step + 1} of 8" in caplog.text
     resumed = broken(build, [], stop_signals=["SIGTERM"])
     reference = build()
     reference.train()
@@ -207,6 +207,47 @@ def test_true_as_the_source_needs_no_checkpoint(tmp_path):
     assert train(trainer_for(tmp_path), source=True).resumed_from is None
 
 
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_false_as_the_source_refuses_a_run_until_it_is_restarted(tmp_path, is_mirrored):
+    build = partial(trainer_for, tmp_path / "run", max_steps=2)
+    policy = {"mirror": tmp_path / "mirror"} if is_mirrored else {}
+    train(first := build(), source=False, **policy)
+    if is_mirrored:  # as on a new machine
+        shutil.rmtree(tmp_path / "run")
+    before = files_in(tmp_path)
+    with manage(trainer := build(), **policy) as manager:
+        with pytest.raises(ConflictError, match=r"checkpoint-1\.pth.*restart\(\)"):
+            trainer.train(resume_from_checkpoint=False)
+        assert files_in(tmp_path) == before
+        assert_same(weights(trainer), weights(build()))
+        manager.restart()
+        torch.manual_seed(trainer.args.seed)
+        trainer.train(resume_from_checkpoint=False)
+    assert manager.resumed_from is None
+    assert_same(outcome(trainer), outcome(first))
+
+
+def test_false_as_the_source_ignores_a_trainers_own_folders_but_not_init_from(tmp_path):
+    trainer_for(tmp_path, max_steps=1).train()
+    (start := llama(seed=1)).save_pretrained(tmp_path / "start")
+    trainer = trainer_for(tmp_path, max_steps=1, learning_rate=0.0)
+    assert train(trainer, source=False, init_from=tmp_path / "start").resumed_from is None
+    assert_same(weights(trainer), dict(start.state_dict()))
+
+
+def test_a_mismatch_in_a_ranks_own_state_is_raised_and_not_answered_by_dropping_it(
+    tmp_path, monkeypatch
+):
+    def refuse(self, state):
+        if state["batches"]:
+            raise ValueError("it does not fit")
+
+    train(trainer_for(tmp_path), crash_after=2)
+    monkeypatch.setattr(RankProgress, "load_state_dict", refuse)
+    with pytest.raises(MismatchError, match="trainer_rank.*it does not fit"):
+        train(trainer_for(tmp_path))
+
+
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_a_trainers_own_folders_are_continued_and_never_pruned(tmp_path, caplog, elsewhere):
     arguments = {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3}
@@ -217,7 +258,7 @@ def test_a_trainers_own_folders_are_continued_and_never_pruned(tmp_path, caplog,
     where = {"directory": tmp_path / "run", "source": True} if elsewhere else {}
     manager = train(trainer := build(save_total_limit=1), **where)
     assert manager.resumed_from.path == str(tmp_path / "out/checkpoint-6")
-    assert "Passing over" in caplog.text
+    assert "trainer-folder-unfinished" in codes(caplog)
     assert_same(weights(trainer), weights(reference))
     assert trainer.state.log_history[:3] == reference.state.log_history[:3]
     assert before.items() <= files_in(tmp_path / "out").items()

@@ -5,7 +5,7 @@ from transformers import Trainer, TrainerCallback
 
 from ckptmgr import CheckpointError, Every, Keep
 from ckptmgr.integrations.transformers import manage
-from tests.helpers import assert_same, files_in, numbers, run_python
+from tests.helpers import assert_same, codes, files_in, numbers, run_python
 from tests.integrations.transformers.trainers import (
     broken,
     lora,
@@ -201,7 +201,8 @@ def test_an_override_that_will_not_be_called_draws_a_warning(tmp_path, caplog):
             raise NotImplementedError
 
     train(trainer_for(tmp_path, kind=Hoarding, max_steps=1))
-    assert "Hoarding._save_checkpoint will not be called" in caplog.text
+    assert codes(caplog) == ["trainer-override-ignored"]
+    assert "Hoarding._save_checkpoint" in caplog.text
     assert list(files_in(tmp_path)) == ["checkpoint-0.pth"]
 
 

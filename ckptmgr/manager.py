@@ -409,7 +409,7 @@ class CheckpointManager:
         parts = self._registry, self._coordinator
         self._saver.staging.release()  # the file needs the room
         resume = Resume(self._config, *parts, self._folders, self._tracker, options)
-        self._resumed_from = info = resume.restore(self._on_stats, self._saver.assembler.base.note)
+        self._resumed_from = info = resume.restore(self._on_stats, self._saver.assembler.base)
         if info is None and (init := self._config.init_from):
             initialize(
                 init, self._folders.options_for(init.source), *parts, self._tracker, options.skip

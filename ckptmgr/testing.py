@@ -11,8 +11,8 @@ from ckptmgr.data.seeds import seed_host
 from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.objects.fingerprint import fingerprints, members
 from ckptmgr.objects.handlers.rng import GlobalRngHandler
+from ckptmgr.objects.value_hashes import fingerprints, members
 
 __all__ = ["assert_exact_resume"]
 

@@ -25,8 +25,8 @@ from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError
 from ckptmgr.logs import log
 from ckptmgr.objects.digests import digest
-from ckptmgr.objects.fingerprint import members
 from ckptmgr.objects.internals import MODULE_INTERNALS
+from ckptmgr.objects.value_hashes import members
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 

@@ -16,8 +16,8 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError
 from ckptmgr.files import load
 from ckptmgr.objects.handlers.averages import Shadows, copy_in
-from ckptmgr.objects.handlers.base import Mismatch
 from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.registry import EXTRAS
 
 

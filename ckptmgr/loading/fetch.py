@@ -25,7 +25,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import Shard, held_by, shards_of
 from ckptmgr.index.tensors import tie_of
 from ckptmgr.loading.plan import ChunkEntry, ChunkId, Needs, ReadPlan, Stage, plan_read
-from ckptmgr.objects.handlers.base import Saved
+from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, batches, fill, read, read_all
 from ckptmgr.serialization.walk import find, walk

@@ -9,12 +9,13 @@ import torch
 from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.objects.copies import average_of, start_average, watch_copies
-from ckptmgr.objects.handlers.base import Handler, Mismatch, Saved
+from ckptmgr.objects.handlers.base import Handler
 from ckptmgr.objects.handlers.in_place import InPlaceHandler
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.objects import SchedulerHandler, StatefulHandler
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
-from ckptmgr.objects.metadata import ObjectMetadata
+from ckptmgr.objects.loads import Mismatch
+from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, RNG, Registry, settings
 from ckptmgr.objects.targets import Targets
 

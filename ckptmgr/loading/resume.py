@@ -1,6 +1,6 @@
 """Takes every rank through a resume: open, plan, verify, check, load."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from time import perf_counter
@@ -22,6 +22,7 @@ from ckptmgr.errors import (
     join_truncated,
 )
 from ckptmgr.formats import open_checkpoint
+from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.loading.choice import Adoption, Candidate, FolderView, ResumeSource, RunListing
 from ckptmgr.loading.drift import drift
 from ckptmgr.loading.fetch import Fetch
@@ -31,9 +32,8 @@ from ckptmgr.loading.selection import RankStates, for_rank, select
 from ckptmgr.logs import log
 from ckptmgr.objects import digests, stages
 from ckptmgr.objects.frozen import hash_shards
-from ckptmgr.objects.handlers.base import Saved
 from ckptmgr.objects.handlers.modules import ModuleHandler
-from ckptmgr.objects.metadata import RankState
+from ckptmgr.objects.metadata import RankState, Saved
 from ckptmgr.objects.registry import EXTRAS, Registry
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.unpickling import untrusted
@@ -84,17 +84,12 @@ class Resume:
         self._listings = 0
         self._failure: tuple[Candidate, CheckpointError] | None = None
 
-    def restore(
-        self, on_stats: OnStats | None, before: Callable[[Phase], None]
-    ) -> CheckpointInfo | None:
-        """Restore the checkpoint that the source stands for. Return None for a new run.
-
-        `before` is called in the phase that opens the file, while the objects are still untouched.
-        """
+    def restore(self, on_stats: OnStats | None, base: FrozenBase) -> CheckpointInfo | None:
+        """Restore the checkpoint that the source stands for. Return None for a new run."""
         info = None
         while info is None:
             with collector_paused():
-                info = self._try_next(before)
+                info = self._try_next(base)
         if isinstance(info, Adoption):
             self._adopt(info)
             if self._options.start:
@@ -124,11 +119,11 @@ class Resume:
         if self._coordinator.rank == 0:
             self._listing.warn_if_forked(self._tracker.position.number)
 
-    def _try_next(self, before: Callable[[Phase], None]) -> CheckpointInfo | Adoption | None:
+    def _try_next(self, base: FrozenBase) -> CheckpointInfo | Adoption | None:
         """Load the next candidate. Return None if it failed, and for a new run the `Adoption`."""
         with ExitStack() as stack:
             fetch = Fetch(self._coordinator, self._registry.device())
-            opened, ranks, is_staged = self._open(stack, fetch, before)
+            opened, ranks, is_staged = self._open(stack, fetch, base)
             if isinstance(opened, _Opened) and self._load(stack, fetch, opened, ranks, is_staged):
                 return opened.file.info(opened.number)
         return opened if isinstance(opened, Adoption) else None
@@ -165,7 +160,7 @@ class Resume:
         return True
 
     def _open(
-        self, stack: ExitStack, fetch: Fetch, before: Callable[[Phase], None]
+        self, stack: ExitStack, fetch: Fetch, base: FrozenBase
     ) -> tuple[object, RankStates, bool]:
         """Return the next candidate, its failure, or for a new run the `Adoption`."""
         coordinator, candidate = self._coordinator, None
@@ -176,7 +171,7 @@ class Resume:
                 chosen = phase.reduce(view, self._next_candidate)
             candidate = chosen.value
         with coordinator.phase("open") as phase:
-            before(phase)
+            survey = base.survey_as_built(phase)
             if not self._listings:
                 self._list()
             if is_main and not by_node:
@@ -194,6 +189,7 @@ class Resume:
             own = phase.scatter(ranks, partial(_deal_states, coordinator.size))
             members = stages.members_of(self._registry) if coordinator.size > 1 else {}
             staged = phase.reduce(stages.key_digests(members), stages.differ)
+        base.record(survey)
         if type(outcome.value) is tuple:
             self._failure = outcome.value
         return outcome.value, own.value, staged.value

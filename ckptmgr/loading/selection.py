@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from ckptmgr.errors import MismatchError, WorldSizeError, join_truncated
 from ckptmgr.objects import stages
-from ckptmgr.objects.handlers.base import Saved
 from ckptmgr.objects.local import with_local
-from ckptmgr.objects.metadata import LOCAL, RankState
+from ckptmgr.objects.metadata import LOCAL, RankState, Saved
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, RNG, Registry
 
 

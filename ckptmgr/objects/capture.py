@@ -1,31 +1,27 @@
 """Turns the registered objects into the dict that a file holds."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.entries import Role
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.index.shards import ShardedTensor, is_sharded
+from ckptmgr.index.shards import ShardedTensor
 from ckptmgr.objects.args import record_args
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handlers.base import Handler
-from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata, RankState
+from ckptmgr.objects.module_state import bare_parameters
 from ckptmgr.objects.registry import EXTRAS, Registry
 from ckptmgr.serialization.indexing import Indexed, build_index
 from ckptmgr.serialization.plain import tensors_in, to_plain
 
-Digests = Mapping[str, Mapping[str, str]]
-"""For each module by name, the digests of its frozen parameters by key."""
 
-
-def expected_bytes(registry: Registry, skip_frozen: bool | Literal["all"]) -> int:
+def expected_bytes(registry: Registry, is_left_out: Callable[[torch.Tensor], bool]) -> int:
     """Estimate the size of a checkpoint once training is under way."""
     sizes: dict[int, int] = {}
     to_come = 0
@@ -34,13 +30,7 @@ def expected_bytes(registry: Registry, skip_frozen: bool | Literal["all"]) -> in
             to_come += handler.bytes_to_come()
             tensors = [tensor for _, tensor in tensors_in(handler.live_state())]
         else:
-            tensors = [
-                tensor
-                for _, tensor in handler.parameters()
-                if is_trainable(tensor)
-                or not skip_frozen
-                or (is_sharded(tensor) and skip_frozen != "all")
-            ]
+            tensors = [tensor for _, tensor in handler.parameters() if not is_left_out(tensor)]
         dense = (
             t for t in tensors if t.layout is torch.strided and not torch.nn.parameter.is_lazy(t)
         )
@@ -61,20 +51,10 @@ class Capture:
         self.own: RankState = {"state": values, "about": about}
         """This rank's own state."""
         handlers = registry.shared.items()
-        self.modules = {name: h for name, h in handlers if isinstance(h, ModuleHandler)}
+        self.modules = registry.shared_modules()
         self.optimizers = [name for name, h in handlers if isinstance(h, OptimizerHandler)]
         self.partial = [name for name, handler in handlers if handler.is_partial]
         """The optimizers for which this rank holds only some parameters' state."""
-
-    def leave_out(self, digests: Digests) -> None:
-        """Leave these tensors, and no others, out of the modules' values, and record why."""
-        for name in self.modules:
-            self.values[name] = state = self.whole[name]
-            self.about[name].pop("frozen", None)
-            if left_out := {k: v for k, v in digests.get(name, {}).items() if k in state}:
-                self.values[name], self.about[name]["frozen"] = copy.copy(state), left_out
-                for key in left_out:
-                    del self.values[name][key]
 
     def index(self, for_shards: bool) -> Indexed:
         """Return the state with its tensors taken out. This rank's own is under its number."""
@@ -127,8 +107,8 @@ class Capture:
             return Role.FROZEN if self.optimizers else Role.PARAMETER
 
         roles = {
-            name: {key: role(f"{name}.{key}", tensor) for key, tensor in handler.parameters()}
-            for name, handler in self.modules.items()
+            name: {key: role(f"{name}.{key}", tensor) for key, tensor in bare_parameters(module)}
+            for name, module in self.modules.items()
         }
         model = roles.get("model", {})
         for name in filter(self._registry.is_average, self.modules):

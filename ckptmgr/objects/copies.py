@@ -10,11 +10,11 @@ from torch import nn
 
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import is_plain_dense
-from ckptmgr.objects.fingerprint import members, reachable
 from ckptmgr.objects.handlers.averages import Part, copy_in, follows, has_shadows
-from ckptmgr.objects.handlers.base import Mismatch
 from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.registry import Registry
+from ckptmgr.objects.value_hashes import members, reachable
 from ckptmgr.objects.wrappers import parts, unwrap
 
 _SAMPLED = 8

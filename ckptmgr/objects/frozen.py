@@ -7,7 +7,7 @@ from typing import Any
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.objects.digests import ADDITIVE, Hashes, join, measure
-from ckptmgr.objects.handlers.base import Mismatch
+from ckptmgr.objects.loads import Mismatch
 
 
 def hash_shards(left_out: Mapping[str, str], live: Mapping[str, object]) -> dict[str, Hashes]:

@@ -15,18 +15,19 @@ from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.index.shards import is_a, is_sharded
 from ckptmgr.index.tensors import checksums, why_unsavable
 from ckptmgr.objects.fsdp import is_managed
-from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
+from ckptmgr.objects.module_state import live_state
+from ckptmgr.objects.module_tree import all_modules, all_parameters, named_buffers, named_tensors
 from ckptmgr.serialization.plain import map_tensors, tensors_in
 
 LocalKey = tuple[str, str]
 """A module's name, and a key of its state."""
 
 
-def ignored_keys(handler: ModuleHandler) -> set[str]:
+def ignored_keys(root: torch.nn.Module) -> set[str]:
     """Return the keys of a module's state that DDP or FSDP leaves to each rank."""
-    root, ids = handler.module, set[int]()
-    for module in root.modules():
+    ids: set[int] = set()
+    for module in all_modules(root):
         attributes = vars(module)
         if names := attributes.get("_ddp_params_and_buffers_to_ignore"):
             ids |= _ids(module, names)
@@ -34,21 +35,21 @@ def ignored_keys(handler: ModuleHandler) -> set[str]:
             ids |= _ids(module.get_submodule("module"), names)
         ids |= {*map(id, attributes.get("_ignored_params", ()))}
         for ignored in attributes.get("_ignored_modules", ()):
-            ids |= {*map(id, ignored.buffers())}
+            ids |= {*map(id, dict(named_buffers(ignored)).values())}
         if is_managed(module) and is_a(module, "FSDPModule"):
-            ids |= {*map(id, module.parameters())}  # FSDP2 shards all that it does not ignore
-    state = handler.live_state() if ids else {}
+            ids |= {*map(id, all_parameters(module))}  # FSDP2 shards all that it does not ignore
+    state = live_state(root) if ids else {}
     return {key for key, value in state.items() if id(value) in ids and not is_sharded(value)}
 
 
 def local_digests(
-    modules: Mapping[str, ModuleHandler],
+    modules: Mapping[str, torch.nn.Module],
     values: Mapping[str, Any],
     about: Mapping[str, ObjectMetadata],
     averages: Collection[str],
 ) -> dict[LocalKey, bytes]:
     """Return a digest of each ignored tensor together with its optimizer state."""
-    ignored = {name: ignored_keys(handler) for name, handler in modules.items()}
+    ignored = {name: ignored_keys(module) for name, module in modules.items()}
     for name in averages:
         ignored[name] |= ignored.get("model", set())
     held = {(n, key): [values[n][key]] for n in ignored for key in ignored[n] if key in values[n]}
@@ -144,5 +145,4 @@ def _optimized(
 
 
 def _ids(module: torch.nn.Module, names: Collection[str]) -> set[int]:
-    named = (*module.named_parameters(), *module.named_buffers())
-    return {id(tensor) for name, tensor in named if name in names}
+    return {id(tensor) for name, tensor in named_tensors(module) if name in names}

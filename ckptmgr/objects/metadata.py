@@ -1,7 +1,7 @@
 """What a checkpoint records of each object, beside its value. The keys are part of the format."""
 
 from collections.abc import Mapping
-from typing import Final, TypedDict
+from typing import Any, Final, NamedTuple, TypedDict
 
 import torch
 
@@ -54,6 +54,13 @@ ObjectMetadata = TypedDict(
     total=False,
 )
 """It is empty in a file from another writer. docs/format.md says what the stored keys mean."""
+
+
+class Saved(NamedTuple):
+    """An object's value in a checkpoint, and what is recorded beside it."""
+
+    value: Any
+    metadata: ObjectMetadata
 
 
 class RankState(TypedDict, total=False):

@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ckptmgr.errors import join_truncated
-from ckptmgr.objects.handlers.base import Mismatch
 from ckptmgr.objects.internals import (
     MODULE_INTERNALS,
     has_load_hooks,
@@ -21,6 +20,7 @@ from ckptmgr.objects.internals import (
     versions_of,
     with_versions,
 )
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.serialization.plain import is_wrapper_subclass
 
 _ASSIGN = "assign_to_params_buffers"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ckptmgr.index.shards import PLAIN_TENSORS, is_plain_dense
-from ckptmgr.objects.handlers.base import Mismatch
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.serialization.plain import describe_subclass, is_wrapper_subclass, rebuild_subclass
 
 _DETAIL = "_extra_state"  # torch's name for a non-tensor entry, so other tools ignore it

@@ -20,14 +20,14 @@ from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.logs import log
 from ckptmgr.objects.args import record_args
-from ckptmgr.objects.engines import check_engines
+from ckptmgr.objects.deepspeed import check_engines
 from ckptmgr.objects.handlers.averages import (
     AverageHandler,
     ShadowsHandler,
     average_in,
     has_shadows,
 )
-from ckptmgr.objects.handlers.base import Handler, Mismatch
+from ckptmgr.objects.handlers.base import Handler
 from ckptmgr.objects.handlers.in_place import IN_PLACE_TYPES, Claims, InPlaceHandler, inside
 from ckptmgr.objects.handlers.loaders import LoaderHandler, stateful_loader_in
 from ckptmgr.objects.handlers.modules import ModuleHandler
@@ -40,6 +40,7 @@ from ckptmgr.objects.handlers.sharded_optimizers import (
 )
 from ckptmgr.objects.inner_optimizers import has_own_load, left_out
 from ckptmgr.objects.internals import own_children
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.wrappers import unwrap
 from ckptmgr.serialization.plain import is_record, map_tensors, settings_of, to_plain
@@ -99,6 +100,10 @@ class Registry:
     def handlers(self) -> dict[str, Handler]:
         """Every handler, in the order of loading."""
         return self.shared | self.per_rank
+
+    def shared_modules(self) -> dict[str, nn.Module]:
+        """Return the modules that are equal on all ranks, with their wrappers."""
+        return {n: h.module for n, h in self.shared.items() if isinstance(h, ModuleHandler)}
 
     def names_in(self, name: str) -> list[str]:
         """Return the names of the handlers for an object and for all that it holds."""

@@ -12,12 +12,12 @@ from typing import Any
 import xxhash
 
 from ckptmgr.distributed import Coordinator
-from ckptmgr.objects.handlers.base import Handler, Saved
+from ckptmgr.objects.handlers.base import Handler
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
 from ckptmgr.objects.internals import versions_of, with_versions
 from ckptmgr.objects.local import numbered
-from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
+from ckptmgr.objects.metadata import LOCAL, ObjectMetadata, Saved
 from ckptmgr.objects.registry import Registry
 from ckptmgr.serialization.plain import Note
 

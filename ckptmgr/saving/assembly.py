@@ -15,6 +15,7 @@ from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError
 from ckptmgr.formats.shards import commit_records
+from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.index.entries import SMALL_BYTES, TensorEntry, TensorIndex
 from ckptmgr.index.paths import show_path
 from ckptmgr.index.shards import held_by
@@ -22,10 +23,8 @@ from ckptmgr.index.tensors import compact_on_host, host_bytes
 from ckptmgr.logs import log
 from ckptmgr.objects import local, stages
 from ckptmgr.objects.capture import Capture
-from ckptmgr.objects.handlers.base import Saved
-from ckptmgr.objects.metadata import LOCAL
+from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, Registry
-from ckptmgr.saving.frozen_base import FrozenBase
 from ckptmgr.saving.plan import Layout, WritePlan, WritePlans, plan_write
 from ckptmgr.saving.replicas import Fingerprints, Replica, compare, take_fingerprints
 from ckptmgr.serialization.indexing import Indexed, entries_in
@@ -110,8 +109,8 @@ class Assembler:
         with coordinator.phase("capture", has_collectives=True) as phase:
             self._registry.refresh()
             capture = Capture(self._registry, coordinator.rank)
-            capture.leave_out(expected := self.base.unchanged())
-            self.base.check(phase, capture.whole)
+            self.base.leave_out(capture)
+            survey = self.base.survey(phase, capture)
             indexed = capture.index(is_sharded)
             held = held_by(indexed.tensors.values())
             devices.synchronize(held)
@@ -126,9 +125,9 @@ class Assembler:
         staged, self.local_keys, are_alike = findings.value
         (last, planned), self._last, self._planned = (self._last, self._planned), None, None
         with coordinator.phase("plan") as phase:
-            if (unchanged := self.base.unchanged()) != expected or staged or self.local_keys:
+            if self.base.record(survey) or staged or self.local_keys:
                 are_alike = False
-                capture.leave_out(unchanged)
+                self.base.leave_out(capture)
                 self._rearrange(capture, staged)
                 indexed = capture.index(is_sharded)
                 prints = take_fingerprints(indexed.tensors, coordinator.size, is_shared_out)

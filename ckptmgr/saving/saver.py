@@ -18,7 +18,7 @@ from ckptmgr.distributed.transfers import Transfer, TransferPlan, needs_relay, r
 from ckptmgr.errors import CheckpointError, RankError
 from ckptmgr.logs import log
 from ckptmgr.objects.registry import Registry
-from ckptmgr.objects.steps import StepWatch
+from ckptmgr.objects.step_watch import StepWatch
 from ckptmgr.saving.assembly import Assembler
 from ckptmgr.saving.plan import Layout, Mode
 from ckptmgr.saving.staging import Staging

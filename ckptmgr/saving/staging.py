@@ -2,12 +2,14 @@
 
 import threading
 from contextlib import suppress
+from functools import partial
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, allocate_staging
 from ckptmgr.archive.memory import ranks_on_host
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
+from ckptmgr.frozen.base import may_leave_out
 from ckptmgr.index.shards import held_by
 from ckptmgr.objects.capture import expected_bytes
 from ckptmgr.objects.registry import Registry
@@ -42,7 +44,7 @@ class Staging:
         # Where all ranks write, a share is not known before the first call.
         if not (config.async_save and (coordinator.joined if all_write else coordinator.is_leader)):
             return
-        size = expected_bytes(self._registry, config.skip_frozen)
+        size = expected_bytes(self._registry, partial(may_leave_out, config.skip_frozen))
         pool, stop = self.pool(), threading.Event()
         pool.resize(self._folder.chunk_size(size))
         size, sharers = (size // coordinator.size, ranks_on_host()) if all_write else (size, 1)

@@ -21,11 +21,11 @@ from ckptmgr.objects.copies import average_of, start_average, watch_copies
 from ckptmgr.objects.digests import join
 from ckptmgr.objects.frozen import hash_shards
 from ckptmgr.objects.handlers.averages import Part, Shadows
-from ckptmgr.objects.handlers.base import Mismatch, Saved
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.internals import with_versions
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.local import only_rank_0s
-from ckptmgr.objects.metadata import LOCAL
+from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.stages import held_elsewhere
 from ckptmgr.objects.targets import Targets

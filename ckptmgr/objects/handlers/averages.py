@@ -14,10 +14,11 @@ from torch.optim.swa_utils import AveragedModel
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_sharded
-from ckptmgr.objects.handlers.base import Mismatch, own_copy
+from ckptmgr.objects.handlers.base import own_copy
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.objects import StatefulHandler
 from ckptmgr.objects.internals import MODULE_INTERNALS, own_buffers, own_children
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.wrappers import bare, unwrap
 

@@ -4,27 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
 from ckptmgr.index.shards import Shard, ShardedTensor, as_sharded, distributed_like, is_sharded
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import Note, map_tensors, revive, to_plain
 from ckptmgr.serialization.walk import find
-
-
-class Saved(NamedTuple):
-    """An object's value in a checkpoint, and what is recorded beside it."""
-
-    value: Any
-    metadata: ObjectMetadata
-
-
-class Mismatch(Exception):
-    """Why a saved value does not fit its object."""
 
 
 class Handler(ABC):

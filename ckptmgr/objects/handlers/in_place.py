@@ -20,7 +20,8 @@ import torch
 
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import is_sharded
-from ckptmgr.objects.handlers.base import Handler, Mismatch, bind_shards, own_copy
+from ckptmgr.objects.handlers.base import Handler, bind_shards, own_copy
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.packed import fill
 from ckptmgr.objects.targets import Targets, can_stream

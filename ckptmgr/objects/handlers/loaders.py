@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ckptmgr.objects.handlers.base import Handler, Mismatch, own_copy
+from ckptmgr.objects.handlers.base import Handler, own_copy
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 
 

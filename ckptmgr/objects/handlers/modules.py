@@ -14,7 +14,7 @@ from ckptmgr.index.shards import PLAIN_TENSORS, ShardedTensor, as_sharded, copy_
 from ckptmgr.objects.conditions import Conditions, in_modes
 from ckptmgr.objects.frozen import put_back
 from ckptmgr.objects.fsdp import drop_gathered, is_managed, unflattened
-from ckptmgr.objects.handlers.base import Handler, Mismatch, bind_shards
+from ckptmgr.objects.handlers.base import Handler, bind_shards
 from ckptmgr.objects.internals import (
     key_loader,
     own_buffers,
@@ -23,6 +23,7 @@ from ckptmgr.objects.internals import (
     own_tensors,
     unsaved_names,
 )
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.module_loads import (
     check_loadable,

@@ -10,7 +10,8 @@ import torch
 
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import is_a, is_sharded
-from ckptmgr.objects.handlers.base import Handler, Mismatch, check_stock_class, own_copy
+from ckptmgr.objects.handlers.base import Handler, check_stock_class, own_copy
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.wrappers import unwrap
 from ckptmgr.serialization.plain import map_tensors, tensors_in

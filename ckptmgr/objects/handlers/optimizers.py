@@ -8,7 +8,7 @@ import torch
 
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
-from ckptmgr.objects.handlers.base import Handler, Mismatch, check_stock_class, own_copy
+from ckptmgr.objects.handlers.base import Handler, check_stock_class, own_copy
 from ckptmgr.objects.inner_optimizers import (
     copies_kept,
     groups_kept,
@@ -16,6 +16,7 @@ from ckptmgr.objects.inner_optimizers import (
     nested,
     state_of,
 )
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.targets import Targets, can_stream
 from ckptmgr.serialization.lazy import LazyTensor

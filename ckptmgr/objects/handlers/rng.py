@@ -10,7 +10,8 @@ import torch
 
 from ckptmgr.data.seeds import seed_from, seed_host
 from ckptmgr.distributed import is_distributed
-from ckptmgr.objects.handlers.base import Handler, Mismatch, own_copy
+from ckptmgr.objects.handlers.base import Handler, own_copy
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

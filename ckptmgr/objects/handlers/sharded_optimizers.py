@@ -11,8 +11,8 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import ShardedTensor, as_sharded, copy_into, is_a, is_sharded, shards_of
 from ckptmgr.index.tensors import is_flattened
 from ckptmgr.objects.fsdp import Unflattened
-from ckptmgr.objects.handlers.base import Mismatch
 from ckptmgr.objects.handlers.optimizers import Entry, Member, OptimizerHandler, Parameters, mend
+from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor

@@ -9,7 +9,9 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 
-from ckptmgr.distributed.channel import Channel, Label, Patience, Replies
+from ckptmgr.distributed.channel import Channel
+from ckptmgr.distributed.failures import Label
+from ckptmgr.distributed.rounds import Patience, Replies
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.entries import Role, TensorEntry
 from ckptmgr.loading.plan import ChunkEntry, plan_read
@@ -76,12 +78,13 @@ def coordinators(results, root, repeats):
         channel = Channel(dist.TCPStore("127.0.0.1", server.port), rank, SIMULATED_RANKS)
         channel.connect(label, patience)
         channel.store = Counted(channel.store, calls)
-        with channel.heartbeat(600):
+        with channel.attending(patience) as attendance:
             for index in range(repeats + 2):
                 if rank == 0:
                     marks.append(time.monotonic())
                     time.sleep(WAIT_S * (index > repeats))
-                channel.exchange(label, rank, None, lambda posts: Replies(sum(posts)), patience)
+                one = channel.next_round(attendance, label)
+                one.hold(rank, None, lambda posts: Replies(sum(posts)))
 
     threads = [threading.Thread(target=run, args=[rank]) for rank in range(SIMULATED_RANKS)]
     for thread in threads:

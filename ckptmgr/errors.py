@@ -17,6 +17,13 @@ class CheckpointError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(mask_urls(message))
+        self._has_rank = False
+
+    def _blame(self, rank: int) -> None:
+        """Say which other rank raised this error, unless it already says so."""
+        if not self._has_rank:
+            self.args = (f"On rank {rank}: {self}",)
+            self._has_rank = True
 
 
 class NotFoundError(CheckpointError):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-_DELAY_S, _REDRAW_S = 2.0, 0.1
+_DELAY_S = 2.0
+_REDRAW_S = 0.1
 
 
 @contextmanager
@@ -33,7 +34,8 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         redirect_stderr=False,
     )
     task = bar.add_task(label, total=total_bytes or None)
-    lock, draw_at = threading.Lock(), monotonic() + _DELAY_S
+    lock = threading.Lock()
+    draw_at = monotonic() + _DELAY_S
 
     def advance(count: int) -> None:
         nonlocal draw_at

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from ckptmgr.logs import log
+from ckptmgr.logs import log, warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +41,13 @@ def report(stats: CheckpointStats, callback: OnStats | None) -> None:
     log.info(
         "%s %s: %.1f MB, blocked %.2f s, %.0f MB/s.",
         "Saved" if stats.action == "save" else "Resumed",
-        *(stats.path, stats.size / 1e6, stats.blocked_s, stats.bytes_per_s / 1e6),
+        stats.path,
+        stats.size / 1e6,
+        stats.blocked_s,
+        stats.bytes_per_s / 1e6,
     )
     if callback is not None:
         try:
             callback(stats)
         except Exception:
-            log.warning("The on_stats callback failed.", exc_info=True)
+            warn("on-stats-failed", "The on_stats callback failed.", exc_info=True)

@@ -23,15 +23,16 @@ Task = Callable[[], object]
 _HEAD_START_S = 0.1
 
 
-def _start(target: Task, name: str, daemon: bool | None = None) -> threading.Thread | None:
+def try_to_start(target: Task, name: str, daemon: bool | None = None) -> bool:
+    """Start a thread, and tell whether that was possible."""
     if daemon is False:
         _check_at_a_workers_exit(os.getpid())
     thread = threading.Thread(target=target, name=name, daemon=daemon)
     try:
         thread.start()
     except RuntimeError:  # out of threads, or an early Python 3.12 that is exiting
-        return None
-    return thread
+        return False
+    return True
 
 
 def start_abandonable(job: Task, name: str) -> threading.Event | None:
@@ -44,7 +45,8 @@ def start_abandonable(job: Task, name: str) -> threading.Event | None:
         finally:
             released.set()
 
-    if _start(released.wait, f"{name}-keeper", daemon=False) and _start(run, name, daemon=True):
+    has_keeper = try_to_start(released.wait, f"{name}-keeper", daemon=False)
+    if has_keeper and try_to_start(run, name, daemon=True):
         return released
     released.set()
     return None
@@ -86,7 +88,7 @@ def run_parallel(tasks: Iterable[Task], workers: int) -> None:
     errors: list[BaseException] = []
 
     def work(ended: threading.Event) -> None:
-        while (task := queue.get()) is not None:
+        for task in iter(queue.get, None):
             try:
                 task()
             except BaseException as error:
@@ -98,9 +100,10 @@ def run_parallel(tasks: Iterable[Task], workers: int) -> None:
     endings: list[threading.Event] = []
     try:
         for task in tasks:
-            if len(endings) < workers > 1:
+            if workers > 1 and len(endings) < workers:
                 ended = threading.Event()
-                endings += [ended] if _start(partial(work, ended), "ckptmgr-io") else []
+                if try_to_start(partial(work, ended), "ckptmgr-io"):
+                    endings.append(ended)
             if not endings:
                 task()
                 continue
@@ -158,15 +161,16 @@ class Background:
                 self._idle.set()
 
         self._idle.clear()
-        thread = _start(run, "ckptmgr-save", daemon=False)
+        is_running = try_to_start(run, "ckptmgr-save", daemon=False)
         has_started.set()
-        if thread is None:
+        if not is_running:
             run()
 
     def wait(self) -> None:
         """Wait for the job, and raise its error once."""
         self._idle.wait()
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         if error is not None:
             fail_at_exit(self, False)
             raise error
@@ -180,18 +184,23 @@ def _check_at_a_workers_exit(pid: int) -> None:
     """A process that `multiprocessing` forked runs no `atexit` functions, only its finalizers."""
 
     def check_last() -> None:
-        me = threading.current_thread()
         threading.main_thread().join()
-        while others := [
-            t
-            for t in threading.enumerate()
-            if t.name.startswith("ckptmgr") and not t.daemon and t is not me
-        ]:
-            others[0].join()
+        for thread in iter(_another_of_ours, None):
+            thread.join()
         _fail_if_unreported()
 
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, _start, (check_last, "ckptmgr-exit"), exitpriority=0)
+        start = partial(try_to_start, check_last, "ckptmgr-exit")
+        multiprocessing.util.Finalize(None, start, exitpriority=0)
+
+
+def _another_of_ours() -> threading.Thread | None:
+    """Return a thread of ckptmgr's that holds up the exit, other than the calling one."""
+    for thread in threading.enumerate():
+        is_ours = thread.name.startswith("ckptmgr")
+        if is_ours and not thread.daemon and thread is not threading.current_thread():
+            return thread
+    return None
 
 
 @atexit.register

@@ -1,6 +1,5 @@
 """How much more host memory this process can take before the kernel kills it."""
 
-import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,11 +28,6 @@ def available_bytes(root: Path = Path("/")) -> int | None:
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 room.append(limit - int(used) * resource.getpagesize())
     return min(room, default=None)
-
-
-def ranks_on_host() -> int:
-    """Return how many ranks share this machine's memory, as far as the launcher says."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:

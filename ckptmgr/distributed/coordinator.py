@@ -1,29 +1,30 @@
 """The ranks that share one manager, and the phases that succeed or fail on all of them."""
 
 import copy
+import hashlib
 import os
-import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
-from operator import methodcaller
-from typing import Generic, Literal, NamedTuple, Self, TypeVar, cast
+from functools import partial
+from typing import NamedTuple, Self, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
 from ckptmgr.config.manager import DEFAULT_TIMEOUT_S
-from ckptmgr.distributed.channel import Channel, Label, Patience, Replies
+from ckptmgr.distributed import hosts
+from ckptmgr.distributed.channel import Channel
+from ckptmgr.distributed.failures import Label
 from ckptmgr.distributed.interrupts import Interrupts
+from ckptmgr.distributed.keyvalues import scoped
+from ckptmgr.distributed.phases import Phase, Result
+from ckptmgr.distributed.rounds import LEAVING_TIMEOUT_S, Attendance, Patience, Replies
 from ckptmgr.errors import CheckpointError
 from ckptmgr.logs import warn
 from ckptmgr.threads import script_has_ended
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-_LEAVING_TIMEOUT_S = 10.0
+__all__ = ["Coordinator", "Phase", "Result", "is_distributed"]
 
 # Managers on one group share a channel, so they need no names to find each other by.
 _channels: WeakKeyDictionary["dist.ProcessGroup", Channel] = WeakKeyDictionary()
@@ -34,77 +35,12 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class Result(Generic[R]):
-    """What a rank receives in a phase. It has its `value` once the phase has ended."""
+class _Call(NamedTuple):
+    """The call in progress."""
 
-    value: R
-
-
-class _Request(NamedTuple):
-    value: object
-    combine: Callable[[dict[int, object]], object]
-    to: Literal["main", "all", "each"]
-    result: Result[object]
-
-
-class Phase:
-    """Collects the small values that the ranks exchange when a phase ends.
-
-    Every rank must make the same requests in the same order. A value of None is not sent.
-    """
-
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._requests: list[_Request] = []
-
-    def gather(self, value: T | None) -> Result[dict[int, T]]:
-        """Send rank 0 every rank's value. The other ranks receive an empty dict."""
-        return self._add(value, dict, "main")
-
-    def broadcast(self, value: T | None, source: int = 0) -> Result[T]:
-        """Send every rank the value of rank `source`."""
-        return self._add(
-            value if self._rank == source else None, methodcaller("get", source), "all"
-        )
-
-    def reduce(self, value: T | None, combine: Callable[[dict[int, T]], R]) -> Result[R]:
-        """Have rank 0 `combine` every rank's value, and send all ranks the result."""
-        return self._add(value, combine, "all")
-
-    def scatter(self, value: T | None, deal: Callable[[dict[int, T]], Sequence[R]]) -> Result[R]:
-        """Have rank 0 turn every rank's value into one result for each rank."""
-        return self._add(value, deal, "each")
-
-    def _add(
-        self, value: object, combine: Callable[..., object], to: Literal["main", "all", "each"]
-    ) -> Result[R]:
-        self._requests.append(_Request(value, combine, to, result := Result[object]()))
-        return cast(Result[R], result)
-
-    def _post(self) -> list[object]:
-        return [request.value for request in self._requests]
-
-    def _decide(self, posts: Sequence[object]) -> Replies:
-        common: dict[int, object] = {}
-        each: list[dict[int, object]] = [{} for _ in posts]
-        for index, request in enumerate(self._requests):
-            values = (cast(list[object], post)[index] for post in posts)
-            made = request.combine({r: v for r, v in enumerate(values) if v is not None})
-            if request.to == "all":
-                common[index] = made
-            elif request.to == "main":
-                request.result.value = made
-            else:
-                for replies, reply in zip(each, cast(Sequence[object], made), strict=True):
-                    replies[index] = reply
-        return Replies(common, each if each[0] else None)
-
-    def _receive(self, common: object, own: object) -> None:
-        replies = cast(dict[int, object], common) | cast(dict[int, object], own or {})
-        for index, request in enumerate(self._requests):
-            if request.to != "main" or self._rank:
-                request.result.value = replies.get(index, {})
-        self._requests.clear()
+    name: str
+    attendance: Attendance | None
+    """None if this rank is alone."""
 
 
 class Coordinator:
@@ -135,16 +71,24 @@ class Coordinator:
             raise CheckpointError(
                 f"process_group must be a ProcessGroup that this rank belongs to, not {group!r}."
             )
-        self._group, self._solo, self._policy, self._by_node = group, solo, policy, by_node
-        self._call = ""
+        self._group = group
+        self._solo = solo
+        self._policy = policy
+        self._by_node = by_node
+        self._call: _Call | None = None
+        self._phase = "arrive"
         self._is_background = False
+        self._background: Self | None = None
         self.timeout_s = timeout_s
         self.interrupts = Interrupts()
         self.channel: Channel | None = None
         self.joined = False
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         self.leaders = [0]
         """The ranks that are each responsible for a folder."""
+        self.ranks_on_host = hosts.launched_on_host()
+        """How many ranks share this one's host memory, itself included. The first call asks."""
 
     @property
     def group(self) -> "dist.ProcessGroup":
@@ -160,17 +104,22 @@ class Coordinator:
             return dist.get_rank(self._group) == 0
         return os.environ.get("RANK", "0") == "0"
 
-    @cached_property
+    @property
     def background(self) -> Self:
         """The same ranks with rounds of their own, which another thread may hold.
 
         Every rank must first read this property right after the same phase. The background
-        coordinator must not be used to move tensors.
+        coordinator must not be used for collectives on `group`.
         """
-        other = copy.copy(self)
-        other._call, other._is_background, other.interrupts = "", True, Interrupts()
-        other.channel = self.channel and self.channel.fork("background")
-        return other
+        if self._background is None:
+            other = copy.copy(self)
+            other._call = None
+            other._is_background = True
+            other.interrupts = Interrupts()
+            if self.channel is not None:
+                other.channel = self.channel.fork("background")
+            self._background = other
+        return self._background
 
     def warn(self, code: str, text: str) -> None:
         """Log a warning on rank 0 only."""
@@ -179,108 +128,151 @@ class Coordinator:
 
     def hurry(self) -> None:
         """Wait only briefly for a rank with no heartbeat, since this one is on its way out."""
-        self.timeout_s = min(self.timeout_s, _LEAVING_TIMEOUT_S)
-        if "background" in vars(self):
-            self.background.hurry()
+        self.timeout_s = min(self.timeout_s, LEAVING_TIMEOUT_S)
+        if self._background is not None:
+            self._background.hurry()
+
+    def watchdog(self) -> Callable[[], None]:
+        """Return a function for a thread that waits for other ranks outside a round.
+
+        That function raises `RankError` once any rank has had no heartbeat for the timeout, or the
+        key-value store is lost or has been frozen for as long. It only looks at what the call's
+        heartbeat has heard, so any thread may run it often. Between calls it does nothing.
+        """
+
+        def check() -> None:
+            call = self._call
+            if call is not None and call.attendance is not None:
+                call.attendance.check(Label(call.name, self._phase))
+
+        return check
 
     @contextmanager
     def call(self, name: str) -> Iterator[None]:
-        """Enclose the phases of one call, such as `save(3)`. Errors and timeouts give its name."""
-        with ExitStack() as stack:
-            if not self._call:
-                stack.enter_context(self.interrupts.watching())
-                stack.callback(setattr, self, "_call", "")
-                self._call = name
-                self._find_group()
-                if self.channel is not None:
-                    self.channel.connect(self._label("arrive"), self._patience())
-                    stack.enter_context(self.channel.heartbeat(self.timeout_s))
-                if self._by_node and not self.joined:
-                    with self.phase("find the nodes") as phase:
-                        node = os.environ.get("GROUP_RANK"), socket.gethostname()
-                        leaders = phase.reduce(node, _first_ranks)
-                    self.leaders = leaders.value
-                self.joined = True
+        """Enclose the phases of one call, such as `save(3)`. Errors and timeouts give its name.
+
+        A call inside another is part of the outer one.
+        """
+        if self._call is not None:
             yield
+            return
+        with self.interrupts.watching(), ExitStack() as stack:
+            self._find_group(name)
+            attendance = None
+            if self.channel is not None:
+                patience = Patience(self._current_timeout_s, self._sleep)
+                self.channel.connect(Label(name, "arrive"), patience)
+                # Background work goes on from a call that every rank has made.
+                attending = self.channel.attending(patience, all_have_arrived=self._is_background)
+                attendance = stack.enter_context(attending)
+            try:
+                self._call = _Call(name, attendance)
+                if not self.joined:
+                    self._meet_neighbours()
+                    self.joined = True
+                yield
+            finally:
+                self._call = None
 
     @contextmanager
     def phase(self, name: str, *, has_collectives: bool = False) -> Iterator[Phase]:
         """Run a block on every rank, wait for all, and raise on all if it raised on any.
 
         With `has_collectives`, a Ctrl-C is deferred. Otherwise it could leave the other ranks
-        waiting in a collective.
+        waiting in a collective. A phase outside any call is a call by itself.
         """
-        phase, label, error = Phase(self.rank), self._label(name), None
+        if self._call is None:
+            with self.call(name), self.phase(name, has_collectives=has_collectives) as phase:
+                yield phase
+            return
+        call, attendance = self._call
+        label = Label(call, name, self._policy)
+        self._phase = name
+        phase = Phase(self.rank)
+        decide = partial(_decide, phase, call)
+
+        if self.channel is None or attendance is None:
+            with _reporting(call), self.interrupts.allowing(not has_collectives):
+                yield phase
+            phase._receive(decide([phase._post()]).for_rank_0())
+            return
+
+        error = None
         try:
-            with self._reporting(), self.interrupts.allowing(not has_collectives):
+            with _reporting(call), self.interrupts.allowing(not has_collectives):
                 yield phase
         except CheckpointError as caught:
-            if self.channel is None:
-                raise
             error = caught
         except BaseException:
-            if self.channel is not None:
-                self.channel.withdraw(label)
+            self.channel.next_round(attendance, label).withdraw()
             raise
-
-        def decide(posts: Sequence[object]) -> Replies:
-            with self._reporting():
-                return phase._decide(posts)
-
-        if self.channel is None:
-            common, each = decide([phase._post()])
-            phase._receive(common, each and each[0])
-            return
         try:
-            post = None if error else phase._post()
-            common, own, late = self.channel.exchange(label, post, error, decide, self._patience())
+            post = phase._post() if error is None else None
+            received = self.channel.next_round(attendance, label).hold(post, error, decide)
         finally:
             del error  # or its traceback would keep this frame, and the caller's, in a cycle
-        self.interrupts.pending = self.interrupts.pending or late
-        phase._receive(common, own)
+        if self.interrupts.pending is None:
+            self.interrupts.pending = received.interrupt
+        phase._receive(received)
 
-    def _label(self, phase: str) -> Label:
-        return Label(self._call, phase, self._policy)
+    def _current_timeout_s(self) -> float:
+        if self._is_background and script_has_ended():
+            self.hurry()
+        return self.timeout_s
 
-    def _patience(self) -> Patience:
-        def timeout_s() -> float:
-            if self._is_background and script_has_ended():
-                self.hurry()
-            return self.timeout_s
+    def _sleep(self, seconds: float) -> None:
+        with self.interrupts.allowing():
+            time.sleep(seconds)
 
-        def sleep(seconds: float) -> None:
-            with self.interrupts.allowing():
-                time.sleep(seconds)
-
-        return Patience(timeout_s, sleep)
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError:
-            raise
-        except Exception as error:
-            raise CheckpointError(f"{self._call} failed: {error!r}") from error
-
-    def _find_group(self) -> None:
+    def _find_group(self, call: str) -> None:
         if self.joined or self._solo:
             return
         if is_distributed():
             group = self.group
-            self.rank, self.size = group.rank(), group.size()
+            self.rank = group.rank()
+            self.size = group.size()
             if self.size > 1:
-                if group not in _channels:
-                    store = dist.distributed_c10d._get_process_group_store(group)
-                    _channels[group] = Channel(store, self.rank, self.size)
-                self.channel = _channels[group]
+                self.channel = _channel_of(group)
         elif "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
             raise CheckpointError(
                 f"This is rank {os.environ['RANK']} of a distributed job, but there is no process "
-                f"group, so every rank would write. Call init_process_group before {self._call}, "
+                f"group, so every rank would write. Call init_process_group before {call}, "
                 "and finish() before destroy_process_group; or pass solo=True."
             )
 
+    def _meet_neighbours(self) -> None:
+        if self.size == 1:
+            return
+        with self.phase("find the hosts") as phase:
+            found = phase.reduce(hosts.whereabouts(), hosts.find_neighbours)
+        neighbours = found.value
+        # The launcher also counts the ranks that are outside this group.
+        self.ranks_on_host = max(self.ranks_on_host, neighbours.ranks_on_host[self.rank])
+        if self._by_node:
+            self.leaders = neighbours.first_on_node
 
-def _first_ranks(nodes: Mapping[int, object]) -> list[int]:
-    return sorted({node: rank for rank, node in sorted(nodes.items(), reverse=True)}.values())
+
+def _channel_of(group: "dist.ProcessGroup") -> Channel:
+    if group not in _channels:
+        store = dist.distributed_c10d._get_process_group_store(group)
+        # torch 2.8 gives the sibling groups of a mesh one prefix, so the members are part of ours.
+        members = repr(dist.get_process_group_ranks(group)).encode()
+        prefix = hashlib.sha256(members).hexdigest()[:16]
+        _channels[group] = Channel(scoped(prefix, store), group.rank(), group.size())
+    return _channels[group]
+
+
+def _decide(phase: Phase, call: str, posts: Sequence[object]) -> Replies:
+    with _reporting(call):
+        return phase._decide(posts)
+
+
+@contextmanager
+def _reporting(call: str) -> Iterator[None]:
+    """Turn any other exception into a `CheckpointError`, which can travel to the other ranks."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{call} failed: {error!r}") from error

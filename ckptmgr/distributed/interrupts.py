@@ -33,7 +33,8 @@ class Interrupts:
     @contextmanager
     def allowing(self, is_allowed: bool = True) -> Iterator[None]:
         """Raise interrupts at once inside this block, a deferred one too; or else defer them."""
-        before, self._is_allowed = self._is_allowed, is_allowed
+        before = self._is_allowed
+        self._is_allowed = is_allowed
         try:
             if is_allowed:
                 self.deliver()
@@ -43,11 +44,13 @@ class Interrupts:
 
     def deliver(self) -> None:
         """Raise the interrupt that was deferred, if there is one."""
-        pending, self.pending = self.pending, None
+        pending = self.pending
+        self.pending = None
         if pending is not None:
             raise pending
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        is_second, self.pending = self.pending is not None, KeyboardInterrupt()
+        is_second = self.pending is not None
+        self.pending = KeyboardInterrupt()
         if self._is_allowed or is_second:
             self.deliver()

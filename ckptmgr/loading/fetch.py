@@ -14,7 +14,7 @@ import torch
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import allocate
-from ckptmgr.archive.memory import available_bytes, ranks_on_host
+from ckptmgr.archive.memory import available_bytes
 from ckptmgr.archive.slices import Evidence, confirm
 from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.coordinator import Phase
@@ -198,7 +198,11 @@ class Fetch:
         supplied = {chunk for stage in plan.stages for step in stage.steps for chunk in step}
         size = sum(self._chunk(chunk).tensor.nbytes for chunk in supplied)
         whole = sum(tensor.nbytes for tensor in self._whole.values())
-        kept = supplied if supplied and _has_room((size + whole) * ranks_on_host()) else set()
+        kept = (
+            supplied
+            if supplied and _has_room((size + whole) * self._coordinator.ranks_on_host)
+            else set()
+        )
         stores = {self._chunk(chunk).tensor.store for chunk in plan.chunks}
         for store in stores:
             store.forget()

@@ -9,7 +9,6 @@ import xxhash
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool
-from ckptmgr.archive.memory import ranks_on_host
 from ckptmgr.archive.reader import PICKLE
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
@@ -131,7 +130,7 @@ class Assembler:
                 self._rearrange(capture, staged)
                 indexed = capture.index(is_sharded)
                 prints = take_fingerprints(indexed.tensors, coordinator.size, is_shared_out)
-            sharers = ranks_on_host() if layout.mode in ("all", "sharded") else 1
+            sharers = coordinator.ranks_on_host if layout.mode in ("all", "sharded") else 1
             offer = _Offer(
                 None if last and last[0] == indexed.entries else indexed.entries,
                 prints if is_main or not are_alike else None,

@@ -6,7 +6,6 @@ from functools import partial
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, allocate_staging
-from ckptmgr.archive.memory import ranks_on_host
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
 from ckptmgr.frozen.base import may_leave_out
@@ -47,7 +46,9 @@ class Staging:
         size = expected_bytes(self._registry, partial(may_leave_out, config.skip_frozen))
         pool, stop = self.pool(), threading.Event()
         pool.resize(self._folder.chunk_size(size))
-        size, sharers = (size // coordinator.size, ranks_on_host()) if all_write else (size, 1)
+        size, sharers = (
+            (size // coordinator.size, coordinator.ranks_on_host) if all_write else (size, 1)
+        )
         parameters = (t for each in self._registry.shared.values() for _, t in each.parameters())
         allocator = devices.allocator_for(held_by(parameters))
         pool.use(allocator)

@@ -11,7 +11,9 @@ import torch.distributed as dist
 
 import ckptmgr.catalog.position
 from ckptmgr import CheckpointError, Every, Keep, MismatchError, RankError, StorageError
-from ckptmgr.distributed.channel import Channel, Label, Patience, Replies
+from ckptmgr.distributed.channel import Channel
+from ckptmgr.distributed.failures import Label
+from ckptmgr.distributed.rounds import Patience, Replies
 from tests.distributed.launch import launch
 from tests.helpers import Training, assert_same, counting, numbers
 
@@ -190,9 +192,11 @@ def relaunch(rank):
         )
         channel.connect(label, patience)
         for _ in range(2):
-            for _ in range(10):
-                posts, _, _ = channel.exchange(label, (attempt, rank), None, Replies, patience)
-                assert posts == [(attempt, 0), (attempt, 1)]
+            with channel.attending(patience) as attendance:
+                for _ in range(10):
+                    one = channel.next_round(attendance, label)
+                    received = one.hold((attempt, rank), None, Replies)
+                    assert received.common == [(attempt, 0), (attempt, 1)]
             dist.barrier()
             counts.append(store.num_keys())
             dist.barrier()

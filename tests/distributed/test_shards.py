@@ -209,7 +209,7 @@ def die_at(rank, root, victim, suffix):
     manager = job.manager(root, sharded=True, keep=Keep(last=1), timeout=2)
     start = manager.resume()
     local._Upload.commit = deadly
-    with pytest.raises(RankError, match=f"Rank {victim} did not arrive"):
+    with pytest.raises(RankError, match=f"Rank {victim} went silent"):
         manager.save(start)
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, Keep
-from ckptmgr.distributed import channel
+from ckptmgr.distributed import rounds as rounds_module
 from tests.distributed.launch import MODES, in_small_pieces, launch
 from tests.trials import figure, rounds
 from tests.trials.syscalls import intercept
@@ -84,7 +84,7 @@ class Saboteur:
         )
         if fault == "ctrl-c":
             for owner, name in (
-                (channel.Channel, "_key"),
+                (rounds_module.Round, "_key"),
                 (dist, "all_reduce"),
                 (dist, "broadcast"),
             ):
@@ -121,7 +121,7 @@ def on_each_rank(value):
 
 def strike_everywhere(rank, root, mode, fault, stride):
     in_small_pieces()
-    channel._INTERRUPT_SPREAD_S = 0
+    rounds_module._INTERRUPT_SPREAD_S = 0
     saboteur, numbers, strikes = Saboteur(fault), itertools.count(), 0
     victims = [{0}, {1}, {0, 1}][: 2 + (fault == "ctrl-c")]
     for case, (async_save, victim) in enumerate(itertools.product([False, True], victims)):

@@ -13,7 +13,8 @@ from ckptmgr.cli.runs import Best, config_of, files_of, is_file, is_folder, one_
 from ckptmgr.errors import CheckpointError, ConflictError, MismatchError
 from ckptmgr.files import Saving, save
 from ckptmgr.formats import CheckpointReader
-from ckptmgr.formats.layouts import layout_of, next_number
+from ckptmgr.formats.contents import contents_of
+from ckptmgr.formats.numbering import next_number
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.shards import Shard, ShardedTensor
@@ -98,7 +99,7 @@ def _write_whole(source: CheckpointReader, destination: str) -> None:
         reason = not_imported(source.location, source.unknown, can_trust=False)
         raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
     if source.format in ("trainer", "accelerate", "dcp"):  # N may be only in the folder's name
-        number, doubt = next_number(source, layout := layout_of(source))
+        number, doubt = next_number(source, layout := contents_of(source))
         if doubt and number is not None:
             log.warning("It will resume at N=%d, unless start= says otherwise: %s.", number, doubt)
         data = read(layout.data)

@@ -11,7 +11,8 @@ from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, is_file, one_checkpoint
 from ckptmgr.cli.trees import brief, kind, label, leaves, shown, slices
 from ckptmgr.formats import CheckpointReader, keys
-from ckptmgr.formats.layouts import is_weights, layout_of
+from ckptmgr.formats.contents import contents_of
+from ckptmgr.formats.recognizing import is_weights
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
@@ -57,7 +58,7 @@ def diff(first: str, second: str, best: Best | None, as_json: bool) -> None:
 
 def _flat(source: CheckpointReader) -> dict[KeyPath, object]:
     """Return the leaves under our keys, so that different tools' files line up."""
-    data = layout_of(source).data
+    data = contents_of(source).data
     entries: dict[object, object] = {}
     for key in sorted(data, key=lambda key: not str(key).startswith(("model", "optimizer"))):
         value = data[key]

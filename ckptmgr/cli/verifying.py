@@ -151,7 +151,7 @@ def _check_file(folder: Folder, archive: ArchiveReader) -> None:
 def _check_tensors(location: str, options: Options, outcome: Outcome) -> None:
     from ckptmgr.cli.trees import label, tensors_of
     from ckptmgr.formats import open_checkpoint
-    from ckptmgr.formats.layouts import require_finished
+    from ckptmgr.formats.numbering import require_finished
     from ckptmgr.serialization.lazy import batches, read
 
     with open_checkpoint(location, options) as source:

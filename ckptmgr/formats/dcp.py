@@ -17,7 +17,7 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, is_plain_name
 from ckptmgr.formats.torch_save import open_zip
 from ckptmgr.index.boxes import Box
-from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, read
+from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, read
 from ckptmgr.serialization.unpickling import unpickle_lazily
 from ckptmgr.storage import Folder, Reader
 from ckptmgr.threads import run_parallel
@@ -36,7 +36,7 @@ class _Chunk(NamedTuple):
     where: tuple[slice, ...] = ()
 
 
-class _Window:
+class _Embedded:
     def __init__(self, reader: Reader, chunk: _Chunk) -> None:
         self._reader, self._offset, self.size = reader, chunk.offset, chunk.length
 
@@ -76,7 +76,9 @@ def open_dcp(folder: Folder, sizes: dict[str, int], trust: bool) -> CheckpointRe
     )
 
 
-def _items(index: Any, store: Store, folder: Folder, sizes: dict[str, int]) -> dict[str, Any]:
+def _items(
+    index: Any, store: TensorReader, folder: Folder, sizes: dict[str, int]
+) -> dict[str, Any]:
     """Return a `LazyTensor` for each tensor, and a `_Chunk` for each other value."""
     chunks = {}
     for key, info in index["storage_data"].items():
@@ -126,7 +128,7 @@ def _nest(items: list[tuple[tuple[object, ...], object]], depth: int = 0) -> obj
     return nested
 
 
-class _Chunks(Store):
+class _Chunks(TensorReader):
     """A tensor's address is the list of its chunks."""
 
     def __init__(self, folder: Folder) -> None:
@@ -168,7 +170,7 @@ def _visit(
     """Open each chunk and call `use`. One file is open at a time, since there may be thousands."""
 
     def visit(reader: Reader, chunk: _Chunk, owner: object) -> None:
-        use(owner, chunk, open_zip(OpenFile(folder, chunk.file, _Window(reader, chunk)), trust))
+        use(owner, chunk, open_zip(OpenFile(folder, chunk.file, _Embedded(reader, chunk)), trust))
 
     by_file: dict[str, list[tuple[_Chunk, object]]] = {}
     for pair in chunks:

@@ -19,7 +19,7 @@ from ckptmgr.formats import keys
 from ckptmgr.formats.reader import CheckpointReader
 from ckptmgr.logs import log
 from ckptmgr.objects.wrappers import bare, parts, unwrap
-from ckptmgr.serialization.lazy import LazyTensor, Store, fill, is_tensor, read
+from ckptmgr.serialization.lazy import LazyTensor, TensorReader, fill, is_tensor, read
 
 _PEFT_PREFIX = "base_model.model."
 # The settings that change what an adapter computes, and not the shapes of its weights.
@@ -212,7 +212,7 @@ def _run(
     return {key: value[0] if isinstance(value, list) else value for key, value in found.items()}
 
 
-class _Conversion(Store):
+class _Conversion(TensorReader):
     """The tensors that are made from some of a file's, when they are read. Addresses are keys."""
 
     def __init__(

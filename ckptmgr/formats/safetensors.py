@@ -15,7 +15,7 @@ from ckptmgr.archive.sniffing import fingerprint, read_bytes
 from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, parse_json
-from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk
+from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader
 
 _TORCH_NAMES = {
     "BOOL": "bool",
@@ -99,7 +99,7 @@ def _parse(file: OpenFile) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     return tensors, header
 
 
-class _Bytes(Store):
+class _Bytes(TensorReader):
     """A tensor's address is the offset of its bytes."""
 
     def __init__(self, file: OpenFile) -> None:

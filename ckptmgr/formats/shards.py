@@ -19,7 +19,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import Shard
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.serialization.indexing import TensorRef
-from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, batches, read_all
+from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, batches, read_all
 from ckptmgr.serialization.pickling import pickle_tree
 from ckptmgr.serialization.plain import replace_at
 from ckptmgr.serialization.walk import walk
@@ -61,7 +61,7 @@ def commit_records(
     return {PICKLE: pickle_tree(top, keys), LAYOUT: layout.encode()}
 
 
-class ShardStore(Store):
+class ShardReader(TensorReader):
     """Reads a sharded checkpoint's tensors, whole or a box at a time. It needs no process group."""
 
     def __init__(self, folder: Folder, metadata: Metadata, location: str) -> None:

@@ -14,10 +14,10 @@ from ckptmgr.archive.zipformat import STORED
 from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile
-from ckptmgr.formats.shards import LAYOUT, ShardStore
-from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk
+from ckptmgr.formats.shards import LAYOUT, ShardReader
+from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader
 from ckptmgr.serialization.pickle_scan import CUT_SHORT, scan_pickle
-from ckptmgr.serialization.rebuilding import Window, assemble, records_for
+from ckptmgr.serialization.rebuilding import RecordView, assemble, records_for
 from ckptmgr.serialization.unpickling import unpickle, unpickle_lazily
 
 TYPES = "types.pkl"
@@ -31,7 +31,7 @@ class _Slice(NamedTuple):
     start: int
 
 
-class _Zip(Store):
+class _Zip(TensorReader):
     def __init__(self, file: OpenFile) -> None:
         self._file, self._location = file, file.location
         self._archive: ArchiveReader | None = None
@@ -54,7 +54,9 @@ class _Zip(Store):
                 "with torch.jit.load."
             )
         if metadata and metadata.shards:
-            tree = ShardStore(self._file.folder, metadata, location).tree(tree, records.get(LAYOUT))
+            tree = ShardReader(self._file.folder, metadata, location).tree(
+                tree, records.get(LAYOUT)
+            )
             size += sum(metadata.shards.values())
         return CheckpointReader(
             location=location,
@@ -76,7 +78,7 @@ class _Zip(Store):
         return [found[tensor] if tensor in found else next(rest) for tensor in tensors]
 
     def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
-        window: Window = tensor.address
+        window: RecordView = tensor.address
         entry = self._opened().entry(window.record)
         is_all = entry and entry.method == STORED and entry.size == tensor.nbytes
         is_plain = is_all and tensor.stride is None and not window.offset
@@ -134,7 +136,7 @@ class _Zip(Store):
         return archive, records
 
 
-class _Legacy(Store):
+class _Legacy(TensorReader):
     def __init__(self, file: OpenFile) -> None:
         self._file = file
         self.places: dict[str, tuple[int, int]] = {}

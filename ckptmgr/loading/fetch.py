@@ -27,7 +27,15 @@ from ckptmgr.index.tensors import tie_of
 from ckptmgr.loading.plan import ChunkEntry, ChunkId, Needs, ReadPlan, Stage, plan_read
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.targets import Targets
-from ckptmgr.serialization.lazy import LazyTensor, Store, StoredChunk, batches, fill, read, read_all
+from ckptmgr.serialization.lazy import (
+    LazyTensor,
+    StoredChunk,
+    TensorReader,
+    batches,
+    fill,
+    read,
+    read_all,
+)
 from ckptmgr.serialization.walk import find, walk
 
 _SPARE_BYTES = 256 << 20
@@ -49,7 +57,7 @@ class _Wish(NamedTuple):
     chunks: list[ChunkEntry] | None
 
 
-class _InMemory(Store):
+class _InMemory(TensorReader):
     """The tensors that were read as the checkpoint was opened, as a trusted file's are."""
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
@@ -82,7 +90,7 @@ class Fetch:
         if self._is_direct:
             return tree
         stored, numbered = list[LazyTensor](), dict[object, LazyTensor]()
-        nowhere, memory = Store(), _InMemory()
+        nowhere, memory = TensorReader(), _InMemory()
 
         def number(_: KeyPath, tensor: LazyTensor | torch.Tensor) -> object:
             key: object = tensor
@@ -151,11 +159,11 @@ class Fetch:
     def _chunk_entries(self) -> Iterator[ChunkEntry]:
         for number in range(len(self._stored or ())):
             for index, (box, chunk) in enumerate(self._chunks_of(number)):
-                yield ChunkEntry(chunk.store.position(chunk), (number, index), box, chunk.dtype)
+                yield ChunkEntry(chunk.reader.position(chunk), (number, index), box, chunk.dtype)
 
     def _chunks_of(self, number: int) -> list[StoredChunk]:
         if number not in self._chunks and self._stored is not None:
-            self._chunks[number] = self._stored[number].store.chunks(self._stored[number])
+            self._chunks[number] = self._stored[number].reader.chunks(self._stored[number])
         return self._chunks[number]
 
     def _chunk(self, chunk: ChunkId) -> StoredChunk:
@@ -203,7 +211,7 @@ class Fetch:
             if supplied and _has_room((size + whole) * self._coordinator.ranks_on_host)
             else set()
         )
-        stores = {self._chunk(chunk).tensor.store for chunk in plan.chunks}
+        stores = {self._chunk(chunk).tensor.reader for chunk in plan.chunks}
         for store in stores:
             store.forget()
         passing = (chunk for chunk in plan.chunks if chunk not in kept)

@@ -8,16 +8,10 @@ from typing import Any, NamedTuple
 
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys, optimizers, pretrained
-from ckptmgr.formats.layouts import (
-    Layout,
-    by_shape,
-    is_weights,
-    layout_of,
-    next_number,
-    random_streams,
-    without_count,
-)
+from ckptmgr.formats.contents import Contents, contents_of, random_streams
+from ckptmgr.formats.numbering import next_number
 from ckptmgr.formats.reader import CheckpointReader, not_imported
+from ckptmgr.formats.recognizing import by_shape, is_weights, without_count
 from ckptmgr.loading.selection import no_model
 from ckptmgr.objects.handlers.averages import AverageHandler
 from ckptmgr.objects.handlers.modules import ModuleHandler
@@ -58,7 +52,7 @@ class ForeignReader:
         `start` is the next N, if the user gave it. `is_numbered` says that the file is a
         `checkpoint-N.pth` in the run's folder, so that its name confirms N.
         """
-        layout, warnings = layout_of(reader), list[str]()
+        layout, warnings = contents_of(reader), list[str]()
         for name, (container, path) in self._registry.paths.items():  # as in a list of optimizers
             key = FILE_KEYS.get(container, container)
             for entry in (key, container, f"{key}s", f"{container}s", f"{key}_states"):
@@ -87,7 +81,7 @@ class ForeignReader:
             never_saved, layout.is_prefixed, dropped, warnings, adapters, reader.is_pretrained
         )
 
-    def _find_by_shape(self, location: str, layout: Layout, warnings: list[str]) -> None:
+    def _find_by_shape(self, location: str, layout: Contents, warnings: list[str]) -> None:
         """Give each object that has no entry of a known name the one that looks like its state."""
         data, taken = (
             layout.data,
@@ -109,7 +103,7 @@ class ForeignReader:
                 )
 
     def _require_training(
-        self, source: CheckpointReader, layout: Layout, number: int | None
+        self, source: CheckpointReader, layout: Contents, number: int | None
     ) -> int:
         """Return the next N, unless the checkpoint lacks that or its optimizer."""
         lacking = [n for n, key in self._wanted.items() if layout.data.get(key) in (None, {})]
@@ -129,7 +123,7 @@ class ForeignReader:
         )
 
     def _translate(
-        self, source: CheckpointReader, layout: Layout, warnings: list[str]
+        self, source: CheckpointReader, layout: Contents, warnings: list[str]
     ) -> dict[object, Any]:
         location, data = source.location, layout.data
         # In Lightning's files, every module's weights lie inside the one state dict.
@@ -155,7 +149,7 @@ class ForeignReader:
         return others | chosen
 
     def _report_gaps(
-        self, source: CheckpointReader, layout: Layout, warnings: list[str]
+        self, source: CheckpointReader, layout: Contents, warnings: list[str]
     ) -> tuple[list[str], list[str]]:
         """Warn of objects that only the file or only the manager has.
 

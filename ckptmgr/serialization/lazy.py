@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeGuard, TypeVar
 
 import torch
 
@@ -17,7 +17,7 @@ _BATCH_BYTES = 32 << 20
 
 
 class LazyTensor:
-    """A tensor that has not been read. `address` means something to its `store` alone.
+    """A tensor that has not been read. `address` means something to its `reader` alone.
 
     Attributes:
         nbytes: The size of its values.
@@ -26,13 +26,13 @@ class LazyTensor:
         wrap: A function that makes it a parameter or sets `requires_grad`, if the file says so.
     """
 
-    __slots__ = ("address", "dtype", "is_dense", "nbytes", "shape", "store", "stride", "wrap")
+    __slots__ = ("address", "dtype", "is_dense", "nbytes", "reader", "shape", "stride", "wrap")
 
     def __init__(
         self,
         shape: Sequence[int],
         dtype: torch.dtype,
-        store: "Store",
+        reader: "TensorReader",
         address: Any,
         is_dense: bool = True,
         stride: tuple[int, ...] | None = None,
@@ -41,20 +41,20 @@ class LazyTensor:
         if not (isinstance(shape, (list, tuple)) and isinstance(dtype, torch.dtype)):
             raise ValueError("a tensor's shape or dtype is not valid")
         self.shape, count = sizes_of(tuple(shape))
-        self.dtype, self.store, self.address = dtype, store, address
+        self.dtype, self.reader, self.address = dtype, reader, address
         self.is_dense, self.stride, self.wrap = is_dense, stride, wrap
         self.nbytes = count * dtype.itemsize
 
-    def at(self, store: "Store", address: object) -> "LazyTensor":
-        """Return the same tensor in another store."""
-        return LazyTensor(self.shape, self.dtype, store, address, True, self.stride, self.wrap)
+    def at(self, reader: "TensorReader", address: object) -> "LazyTensor":
+        """Return the same tensor in another reader."""
+        return LazyTensor(self.shape, self.dtype, reader, address, True, self.stride, self.wrap)
 
     def slabs(self, address_of: Callable[[int], object]) -> list["StoredChunk"]:
         """Cut a row-major tensor into chunks. `address_of` turns a byte offset into an address."""
         chunks, offset = [], 0
         for box in Box.whole(self.shape).slabs(self.dtype.itemsize):
             chunks.append(
-                StoredChunk(box, LazyTensor(box.sizes, self.dtype, self.store, address_of(offset)))
+                StoredChunk(box, LazyTensor(box.sizes, self.dtype, self.reader, address_of(offset)))
             )
             offset += chunks[-1].tensor.nbytes
         return chunks
@@ -63,7 +63,7 @@ class LazyTensor:
         return f"<{self.dtype} {list(self.shape)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        values = self.store, self.address, self.is_dense, self.stride, self.wrap
+        values = self.reader, self.address, self.is_dense, self.stride, self.wrap
         return LazyTensor, (tuple(self.shape), self.dtype, *values)
 
     def __setstate__(self, state: object) -> NoReturn:
@@ -77,7 +77,7 @@ class StoredChunk(NamedTuple):
     tensor: LazyTensor
 
 
-class Store:
+class TensorReader:
     """Reads the tensors of one file, and checks them as far as its format allows."""
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
@@ -108,19 +108,19 @@ def sizes_of(values: tuple[int, ...]) -> tuple[torch.Size, int]:
     return torch.Size(values), math.prod(values)
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard[LazyTensor | torch.Tensor]:
     """Tell whether `value` is a tensor, read or not. A trusted file's tree has real ones."""
     return isinstance(value, LazyTensor | torch.Tensor)
 
 
 def read_all(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
-    """Return the values of some tensors from any stores."""
-    by_store: dict[Store, list[LazyTensor]] = {}
+    """Return the values of some tensors from any readers."""
+    by_reader: dict[TensorReader, list[LazyTensor]] = {}
     for tensor in tensors:
-        by_store.setdefault(tensor.store, []).append(tensor)
+        by_reader.setdefault(tensor.reader, []).append(tensor)
     real: dict[LazyTensor, torch.Tensor] = {}
-    for store, some in by_store.items():
-        real.update(zip(some, store.read(some), strict=True))
+    for reader, some in by_reader.items():
+        real.update(zip(some, reader.read(some), strict=True))
     return real
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ckptmgr.archive.reader import PICKLE, damaged
 from ckptmgr.errors import CheckpointError
-from ckptmgr.serialization.lazy import LazyTensor, Store, fill, sizes_of
+from ckptmgr.serialization.lazy import LazyTensor, TensorReader, fill, sizes_of
 from ckptmgr.serialization.pickling import row_major_strides
 from ckptmgr.serialization.walk import find
 
@@ -28,7 +28,7 @@ class Storage(NamedTuple):
     dtype: torch.dtype
 
 
-class Window(NamedTuple):
+class RecordView(NamedTuple):
     """The address of a dense tensor: a view of a record, in elements."""
 
     record: str
@@ -41,7 +41,7 @@ def records_for(tensors: list[LazyTensor]) -> Collection[str]:
     """Return the records that tensors of one pickle are made of."""
     names, seen, pending = list[str](), set[LazyTensor](), [*tensors]
     for tensor in pending:
-        if type(address := tensor.address) is Window:
+        if type(address := tensor.address) is RecordView:
             names.append(address.record)
         elif isinstance(address, str):
             names.append(address)
@@ -56,7 +56,7 @@ def assemble(
 ) -> list[Any]:
     """Return the real tensors."""
     make = partial(_make, storages_in(records), {})
-    uses = Counter([each.address.record for each in tensors if type(each.address) is Window])
+    uses = Counter([each.address.record for each in tensors if type(each.address) is RecordView])
 
     def make_window(tensor: LazyTensor) -> object:
         """Make a tensor that is all of its record, as nearly all are, in few calls."""
@@ -76,7 +76,7 @@ def _make(
 ) -> object:
     if isinstance(tensor.address, str):
         return storage(tensor.address, tensor.dtype, tensor.shape[0])
-    if tensor not in made and type(window := tensor.address) is Window:
+    if tensor not in made and type(window := tensor.address) is RecordView:
         data = storage(window.record, torch.uint8, window.record_bytes).data
         values = _dense(Storage(data, tensor.dtype), window.offset, tensor.shape, window.stride)
         made[tensor] = tensor.wrap(values) if tensor.wrap else values
@@ -129,7 +129,10 @@ def _values_over(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 
 def deferred(
-    build: Callable[..., object], store: Store, views: dict[object, LazyTensor], *arguments: Any
+    build: Callable[..., object],
+    store: TensorReader,
+    views: dict[object, LazyTensor],
+    *arguments: Any,
 ) -> object:
     """Return a lazy tensor. Equal views of one record, which is what ties are, become one."""
     first = arguments[0]
@@ -151,7 +154,7 @@ def deferred(
     if build is _quantized or any(flags) or type(first.address) is not str or tensor.nbytes > size:
         return tensor
     offset, stride, tensor.stride = _layout(tensor.shape, arguments[1], *arguments[3])
-    tensor.address, tensor.is_dense = Window(first.address, size, offset, stride), True
+    tensor.address, tensor.is_dense = RecordView(first.address, size, offset, stride), True
     if len(arguments) > 4 and arguments[4]:
         tensor.wrap = methodcaller("requires_grad_")
         return tensor

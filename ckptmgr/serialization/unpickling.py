@@ -15,7 +15,7 @@ import torch
 from ckptmgr.archive.reader import PICKLE
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.serialization import stubs
-from ckptmgr.serialization.lazy import LazyTensor, Store
+from ckptmgr.serialization.lazy import LazyTensor, TensorReader
 from ckptmgr.serialization.pickle_scan import scan_pickle
 from ckptmgr.serialization.pickling import STORAGE_NAMES
 from ckptmgr.serialization.rebuilding import (
@@ -81,7 +81,7 @@ def untrusted(subject: str, names: Sequence[str]) -> str:
     )
 
 
-def unpickle_lazily(data: bytes, location: str, store: Store) -> Unpickled:
+def unpickle_lazily(data: bytes, location: str, store: TensorReader) -> Unpickled:
     """Return what a pickle holds, without its records. `store` is to read the tensors later."""
     records: dict[str, LazyTensor] = {}
 
@@ -96,7 +96,7 @@ class _Unpickler(pickle.Unpickler):
     """Builds tensors at once, or `defer`s them to a store."""
 
     def __init__(
-        self, data: bytes, location: str, storage: Callable[..., object], defer: Store | None
+        self, data: bytes, location: str, storage: Callable[..., object], defer: TensorReader | None
     ) -> None:
         # Python 2 wrote bytes as text, and numpy's come through unharmed this way.
         super().__init__(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")

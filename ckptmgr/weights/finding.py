@@ -8,8 +8,9 @@ from torch import nn
 
 from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader, keys
-from ckptmgr.formats.layouts import by_shape, is_weights, layout_of, without_count
+from ckptmgr.formats.contents import contents_of
 from ckptmgr.formats.reader import not_imported
+from ckptmgr.formats.recognizing import by_shape, is_weights, without_count
 from ckptmgr.logs import log
 from ckptmgr.objects.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
 from ckptmgr.objects.handlers.modules import ModuleHandler
@@ -35,7 +36,7 @@ def find_weights(
     module: nn.Module | None = None,
 ) -> Weights:
     """Return the model's weights or their average. `prefix` may name another entry instead."""
-    data = layout_of(source).data
+    data = contents_of(source).data
     if use_ema and (average := _average(source, data)):
         return average
     entries = [key for key, value in data.items() if isinstance(key, str) and is_weights(value)]

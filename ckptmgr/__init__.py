@@ -24,7 +24,8 @@ from ckptmgr.errors import (
 if TYPE_CHECKING:
     from ckptmgr import deploy as deploy
     from ckptmgr.catalog import CheckpointInfo, list_checkpoints
-    from ckptmgr.catalog.evaluating import add_metrics, find_checkpoint, follow
+    from ckptmgr.catalog.evaluating import add_metrics, find_checkpoint
+    from ckptmgr.catalog.following import follow
     from ckptmgr.config.export import ExportConfig, InputSpec
     from ckptmgr.config.manager import CheckpointConfig
     from ckptmgr.config.policy import Every, Keep
@@ -92,7 +93,7 @@ _HOMES = {
     "average": "weights",
     "export": "deploy.pipeline",
     "find_checkpoint": "catalog.evaluating",
-    "follow": "catalog.evaluating",
+    "follow": "catalog.following",
     "list_checkpoints": "catalog",
     "load": "files",
     "load_safetensors": "weights",

@@ -163,8 +163,10 @@ class Test4DamageIsNeverLoaded:
         manager.save(2)
         assert numbers(manager) == [1, 2]
         assert manager.resume() == 3
-        aside = caplog.messages[2].removeprefix("Moved damaged checkpoints to ").rstrip(".")
-        assert len(open_folder(aside, place.options).sizes()) == 2
+        (aside,) = (name for name in open_folder(*place).items() if name.startswith("damaged-"))
+        assert caplog.records[2].code == "moved-aside"
+        assert aside in caplog.messages[2]
+        assert len(open_folder(f"{place.url}/{aside}", place.options).sizes()) == 2
 
     def test_an_explicit_source_raises(self, tmp_path):
         write_run(tmp_path, [0, 1])

@@ -4,10 +4,12 @@ import json
 import secrets
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ckptmgr.config import policy
+from ckptmgr.config.policy import Mode, Retention
 from ckptmgr.errors import CheckpointError, DamagedError
 
 FORMAT_VERSION = 2
@@ -20,14 +22,42 @@ class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
+class BestRule(_Frozen):
+    """One `Keep(best=count, metric=metric, mode=mode)` of a run."""
+
+    metric: str = Field(min_length=1)
+    mode: Mode
+    count: int = Field(ge=1)
+
+
 class Ranking(_Frozen):
     """How the run ranks checkpoints, and its record score, which may outlive its checkpoint."""
 
     metric: str
-    mode: str
+    mode: Mode
     record: float | None
-    modes: dict[str, str] = Field(default_factory=dict)
+    modes: dict[str, Mode] = Field(default_factory=dict)
     """The mode of every metric that one of the run's rules names."""
+    best: list[BestRule] = Field(default_factory=list)
+    """The run's rules that keep its best checkpoints."""
+
+    @classmethod
+    def of(cls, keep: Retention, record: float | None) -> Self | None:
+        """Return what a file records of `keep`, or None if no rule has a metric."""
+        first = policy.ranking(keep)
+        if first.metric is None:
+            return None
+        best = [
+            BestRule(metric=rule.metric, mode=rule.mode, count=rule.best)
+            for rule in policy.rules(keep)
+            if rule.metric and rule.best
+        ]
+        modes = policy.modes(keep)
+        return cls(metric=first.metric, mode=first.mode, record=record, modes=modes, best=best)
+
+    def mode_of(self, metric: str) -> Mode | None:
+        """Return whether a low or a high `metric` is best, if one of the run's rules says."""
+        return self.mode if metric == self.metric else self.modes.get(metric)
 
 
 class Origin(_Frozen):
@@ -62,7 +92,8 @@ def parse_metadata(data: memoryview, location: str) -> Metadata:
     """Return the metadata in a verified record."""
     try:
         values = json.loads(bytes(data))
-        if (version := values["format"]) not in range(1, FORMAT_VERSION + 1):
+        version = values["format"]
+        if version not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
                 f"{location} has format version {version!r}, and this ckptmgr reads up to version "
                 f"{FORMAT_VERSION}. Upgrade ckptmgr."

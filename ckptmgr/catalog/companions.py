@@ -1,17 +1,14 @@
 """The files that belong to a checkpoint and lie beside it: its shards and its score files."""
 
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable
 from time import monotonic
 
 from ckptmgr.catalog import names
-from ckptmgr.catalog.listing import CatalogEntry, describe, file_names
+from ckptmgr.catalog.names import Owner
 from ckptmgr.catalog.scores import put_small_file, read_scores
-from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError
+from ckptmgr.errors import DamagedError, NotFoundError
 from ckptmgr.storage import Folder
-from ckptmgr.threads import run_parallel
 
 
 class Companions:
@@ -21,74 +18,83 @@ class Companions:
         self._folder = folder
         self._lock = threading.Lock()
         self._listed: set[str] = set()
-        self._damaged: set[str] = set()
-        self.owners: dict[str, tuple[str, str]] = {}
-        """The file name and write id of the checkpoint that each belongs to, by name."""
-        self.scores: set[str] = set()
-        """The names of those that are score files."""
-        self.listed_at = 0.0
+        self._listed_at = 0.0
+        self._owners: dict[str, Owner] = {}
+        self._by_file: dict[str, set[str]] = {}
+        self._scores: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._owners
+
+    def owners(self) -> dict[str, Owner]:
+        """Return the checkpoint that each belongs to, by name."""
+        with self._lock:
+            return self._owners.copy()
+
+    def of(self, file: str) -> dict[str, Owner]:
+        """Return those that are named after one checkpoint's file, whatever their write id."""
+        with self._lock:
+            return {name: self._owners[name] for name in self._by_file.get(file, ())}
+
+    def score_files(self, file: str | None = None) -> set[str]:
+        """Return the names of the score files: all, or those beside one checkpoint."""
+        with self._lock:
+            if file is None:
+                return self._scores.copy()
+            return self._scores.intersection(self._by_file.get(file, ()))
 
     def list(self) -> set[str]:
         """List the folder, and return the names of all its files."""
-        started, listed = monotonic(), file_names(self._folder, self._listed)
+        started = monotonic()
+        listed = self._folder.file_names(known=self._listed)
         self.note(listed)
-        self.listed_at = started
+        self._listed_at = started
         return listed
+
+    def list_unless_done_since(self, moment: float) -> None:
+        """List the folder, if the last listing began before a `monotonic` time."""
+        if self._listed_at < moment:
+            self.list()
 
     def note(self, listed: set[str]) -> None:
         """Take in the names of the folder's files, from a listing made for another purpose."""
         with self._lock:
-            before, self._listed = self._listed, listed
-            owners = self.owners | names.companions(listed - before)
-            for name in before - listed:
-                owners.pop(name, None)
-            self.owners = owners
-            self.scores = {n for n in owners if n.endswith(names.SCORES_SUFFIX)} - self._damaged
+            self._remove(self._listed - listed)
+            self._add(listed - self._listed)
+
+    def note_deleted(self, deleted: Iterable[str]) -> None:
+        """Forget files that have been deleted since the listing."""
+        with self._lock:
+            self._remove(deleted)
 
     def copy_scores(self, name: str, target: "Companions") -> None:
         """Copy one score file to another location, unless it is gone or damaged."""
         try:
             put_small_file(target._folder, name, read_scores(self._folder, name))
         except NotFoundError:
-            self.scores = self.scores - {name}
+            self.note_deleted([name])
         except DamagedError:  # whoever reads the scores warns of it
-            self._damaged.add(name)
-            self.scores = self.scores - {name}
+            with self._lock:
+                self._scores.discard(name)
         else:
-            target.scores = target.scores | {name}
+            with target._lock:
+                target._add({name})
 
-    def unclaimed(
-        self, known: Mapping[str, CatalogEntry], is_settled: Callable[[str], bool]
-    ) -> dict[str, tuple[str, str]]:
-        """Return the companions of no `known` checkpoint, where the file name `is_settled`."""
-        if not self.owners:
-            return {}
-        ids = {file.write_id for file in known.values()}
-        return {
-            name: (file, write_id)
-            for name, (file, write_id) in self.owners.items()
-            if write_id not in ids
-            and (file not in known or known[file].is_read)
-            and is_settled(file)
-        }
+    def _add(self, added: set[str]) -> None:
+        self._listed |= added
+        for name, owner in names.companions(added).items():
+            self._owners[name] = owner
+            self._by_file.setdefault(owner.file, set()).add(name)
+            if name.endswith(names.SCORES_SUFFIX):
+                self._scores.add(name)
 
-    def delete_unclaimed(
-        self, known: Mapping[str, CatalogEntry], is_settled: Callable[[str], bool]
-    ) -> None:
-        """Delete the companions of pruned, replaced and unfinished saves, if `is_settled`."""
-        folder, listed = self._folder, self.list()
-        known = {name: file for name, file in known.items() if name in listed}
-        suspects = self.unclaimed(known, is_settled)
-        files, ids = {file for file, _ in suspects.values()}, set[str | None]()
-        # Somebody may have renamed or copied a checkpoint to keep it, or replaced a named one.
-        for name in listed if suspects else ():
-            is_unknown = name not in known or known[name].problem or name in files
-            if is_unknown and name.endswith(".pth"):
-                try:
-                    with suppress(NotFoundError):
-                        ids.add(describe(folder, name).write_id)
-                except CheckpointError:
-                    ids |= {write_id for file, write_id in suspects.values() if file == name}
-        litter = [name for name, (_, write_id) in suspects.items() if write_id not in ids]
-        run_parallel((partial(folder.delete, name) for name in litter), folder.workers)
-        self.scores = self.scores.difference(litter)
+    def _remove(self, removed: Iterable[str]) -> None:
+        for name in removed:
+            self._listed.discard(name)
+            self._scores.discard(name)
+            owner = self._owners.pop(name, None)
+            if owner is None:
+                continue
+            self._by_file[owner.file].remove(name)
+            if not self._by_file[owner.file]:
+                del self._by_file[owner.file]

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from ckptmgr.catalog import names
 from ckptmgr.catalog.history import History
-from ckptmgr.catalog.listing import CatalogEntry, CheckpointInfo, file_names, scan
+from ckptmgr.catalog.listing import CatalogEntry, CheckpointInfo, scan
 from ckptmgr.catalog.mirror import Mirror
 from ckptmgr.catalog.position import Position
 from ckptmgr.catalog.scores import Scores
@@ -13,7 +12,7 @@ from ckptmgr.catalog.tombstones import EVERY_GENERATION, Tombstone
 from ckptmgr.config import policy
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.errors import CheckpointError, StorageError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.storage import open_folder, options_for, same_folder
 
 
@@ -98,9 +97,8 @@ class RunFolders:
             try:
                 files += scan(self.mirror.history.folder, scores).values()
             except StorageError as error:
-                log.warning("Leaving out the mirror. %s", error)
-        numbered = ((names.number_of(file.name), file.scored(scores)) for file in files)
-        found = [file.info(number) for number, file in numbered if number is not None]
+                warn("mirror-left-out", f"Leaving out the mirror. {error}")
+        found = [file.scored(scores).info(file.number) for file in files if file.number is not None]
         infos: dict[int, CheckpointInfo] = {}
         for info in sorted(found, key=lambda info: (info.number, bool(info.problem))):
             if info.write_id not in self._superseded_ids:
@@ -137,14 +135,15 @@ class RunFolders:
     def make_room(self) -> bool:
         """Free what retention and the sweep allow on a full disk, and tell whether any was freed.
 
-        Call it only while no rank is writing, since it deletes every shard that nothing lists.
+        Call it only while no rank is writing.
         """
         if not self.process.is_leader:
             return False
-        before, mirror = file_names(self.history.folder), self.fed_mirror
+        before = self.history.folder.file_names()
+        mirror = self.fed_mirror
 
         def has_freed() -> bool:
-            return bool(before - file_names(self.history.folder))
+            return bool(before - self.history.folder.file_names())
 
         self.history.clear_litter()
         self.prune()
@@ -156,8 +155,9 @@ class RunFolders:
         """Pause the mirror, and return the runs that a rollback or restart needs tombstones for."""
         if self.fed_mirror:
             self.fed_mirror.pause()
-        histories = self.histories if self.has_copies else []
-        return {file.run_id for each in histories for file in scan(each.folder).values()}
+        if not self.has_copies:
+            return set()
+        return {file.run_id for each in self.histories for file in scan(each.folder).values()}
 
     def set_aside(
         self, history: History, above: int | None, run_ids: Iterable[str | None], generation: int

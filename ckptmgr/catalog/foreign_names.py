@@ -14,10 +14,16 @@ _FOLDER = re.compile(r"(checkpoint|epoch|step)[_-][0-9]+")
 def other_checkpoints(items: Mapping[str, Item]) -> list[str]:
     """Return the files and subfolders that are not `checkpoint-*.pth`, in natural order."""
     ours = set(names.checkpoints(items))
-    found = (
-        name
-        for name, item in items.items()
-        if (_FOLDER.fullmatch(name) if item.is_folder else name.endswith(SUFFIXES))
-        and name not in ours
-    )
-    return sorted(found, key=lambda name: re.sub(r"[0-9]+", lambda m: m[0].zfill(20), name))
+    found = [name for name in items if name not in ours and _is_checkpoint(name, items[name])]
+    return sorted(found, key=natural_order)
+
+
+def natural_order(name: str) -> str:
+    """Return a key that sorts `step-9` before `step-10`."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
+def _is_checkpoint(name: str, item: Item) -> bool:
+    if item.is_folder:
+        return bool(_FOLDER.fullmatch(name))
+    return name.endswith(SUFFIXES)

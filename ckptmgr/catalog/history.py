@@ -5,75 +5,52 @@ resumed. A commit fails if its name is taken, so when two jobs race for one name
 error.
 """
 
-import secrets
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from datetime import UTC, datetime
-from itertools import pairwise
 from time import monotonic
 
 from ckptmgr.archive.copier import copy_verified
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
+from ckptmgr.catalog.aside import DAMAGED, SET_ASIDE, Aside, checkpoints_after
 from ckptmgr.catalog.companions import Companions
-from ckptmgr.catalog.listing import CatalogEntry, Listing, describe, read_entries
+from ckptmgr.catalog.known import KnownFiles
+from ckptmgr.catalog.listing import CatalogEntry, describe, write_id_of
+from ckptmgr.catalog.litter import Litter
+from ckptmgr.catalog.retention import Selector
 from ckptmgr.catalog.scores import Scores
-from ckptmgr.catalog.shards import copy_shards
+from ckptmgr.catalog.shards import copy_shards, require_shards
 from ckptmgr.config import policy
 from ckptmgr.config.policy import Retention
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError
-from ckptmgr.logs import log
+from ckptmgr.logs import log, warn
 from ckptmgr.storage import Folder, Upload
 
-DAMAGED, SET_ASIDE = "damaged", "set-aside"
-
 _SWEEP_EVERY_S = 3600.0
-_NO_METRICS: policy.Metrics = {}
-
-
-def retained_files(
-    keep: Retention, files: Mapping[str, CatalogEntry], scores: Scores
-) -> dict[str, list[str]]:
-    """Return the reasons to keep each numbered file, in rising order.
-
-    A file with a `problem` gets no entry. It may be the best, so it must not be deleted, and it
-    must not count as one of the good files that are kept either.
-    """
-    sound = names.numbered([name for name, file in files.items() if not file.problem])
-    metrics: dict[int, policy.Metrics] = dict.fromkeys(dict(sound), _NO_METRICS)
-    if any(rule.best or rule.pending for rule in policy.rules(keep)):
-        metrics = {number: files[name].scored(scores).metrics for number, name in sound}
-    reasons = policy.retained(keep, metrics)
-    return {name: reasons[number] for number, name in sound}
+_NO_HEAD = -1  # below every N
 
 
 class History:
     """The checkpoints in a folder that one manager is responsible for.
 
-    A file that it adopted is read only when a decision depends on it, so an old run costs no more
-    than a young one. `scores` may be shared with another location of the run.
+    `scores` may be shared with another location of the run.
     """
 
     def __init__(self, folder: Folder, scores: Scores | None = None) -> None:
-        self.folder, self.scores = folder, scores or Scores()
+        self.folder = folder
+        self.scores = scores or Scores()
+        self.known = KnownFiles(folder)
         self.companions = Companions(folder)
-        self._lock = threading.Lock()  # for `_known`, which the mirror's thread fills in too
+        self._litter = Litter(folder, self.known, self.companions)
+        self._selector = Selector(self.known, self.scores)
         self._next_sweep = 0.0
-        self._known: dict[str, CatalogEntry] = {}
-        self._changes: set[str] = set()
-        self._surprises = 0  # changes other than a new newest file and a prune
-        self._settled: tuple[object, set[str]] = None, set()
         self.adopt({}, None)
 
     @property
     def files(self) -> dict[str, CatalogEntry]:
         """The usable checkpoints that it wrote or adopted. Any thread may ask."""
-        files = self._known.copy()
-        for name in self._unusable.copy():
-            files.pop(name, None)
-        return files
+        return self.known.usable()
 
     def adopt(
         self,
@@ -86,67 +63,33 @@ class History:
 
         The next commit moves each `unusable` file to a subfolder with the label that it maps to.
         """
-        self._unusable, self._head, self._run_id = dict(unusable or {}), head, run_id
-        with self._lock:
-            self._changes |= {*self._known, *listing}
-            self._known = {name: file for name, file in listing.items() if self._is_ours(file)}
-            self._surprises += 1
-        self._attempts: set[str] = set()
-        self._extends = False
+        self.known.adopt(listing, run_id, unusable or {})
+        self._head = _NO_HEAD if head is None else head
+        self._is_checked = False  # whether the last check found the history to be ours
+        self._newest: CatalogEntry | None = None  # as of that check, and our commits since
+        self._attempts: set[str] = set()  # the write ids of commits whose outcome is unknown
+        self._begun: list[str] = []  # the files of the saves since the last commit
+        self._inherited_ids: set[str] | None = None  # those with companions at the first check
         self.written: set[str | None] = set()
         """The write ids of the files that it has committed since."""
 
-    def mark_all_changed(self) -> None:
-        """Have the next `take_changes` give every file."""
-        with self._lock:
-            self._changes.update(self._known)
-
-    def take_changes(self) -> dict[str, CatalogEntry | None]:
-        """Return how `files` has changed since the last call. None stands for one that is gone."""
-        with self._lock:
-            changes, self._changes = self._changes, set()
-            return {n: None if n in self._unusable else self._known.get(n) for n in changes}
-
-    def read(self, files: Iterable[str]) -> bool:
-        """Read the metadata of any of `files` that is unread, and tell whether there was one.
-
-        Those that prove to be gone, or another run's, are forgotten. Any thread may call it.
-        """
-        unread = [file for file in map(self._known.get, files) if file and not file.is_read]
-        found = read_entries(self.folder, unread)
-        with self._lock:
-            for file in (file for file in unread if self._known.get(file.name) is file):
-                if file.name in found and self._is_ours(found[file.name]):
-                    self._known[file.name] = found[file.name]
-                else:
-                    del self._known[file.name]
-                self._changes.add(file.name)
-                self._surprises += file.name not in self._known or bool(found[file.name].problem)
-        return bool(unread)
-
     def precheck(self, number: int, file: str) -> None:
         """Raise if a save is bound to be refused. Once a check has passed, this does no I/O."""
-        if not self._extends:
+        if not self._is_checked:
             self._check_folder()
-        if self._head is not None and number < self._head and names.number_of(file) is not None:
+        if number < self._head and names.number_of(file) is not None:
             raise ConflictError(
                 f"Cannot save N={number} in {self.folder.url}: the run is already at "
                 f"N={self._head}. Count on from what resume() returns, go back with rollback(n), "
                 "or begin again with restart()."
             )
+        self._begun.append(file)
 
     def create(self, file: str, size: int) -> AbstractContextManager[Upload]:
         """Start a file. Now and then, first free the room that dead jobs' uploads take."""
         if monotonic() >= self._next_sweep:
             self._sweep()
         return self.folder.create(file, size)
-
-    def clear_litter(self) -> None:
-        """Delete what unfinished saves of any N have left. No save may be under way."""
-        self._sweep()
-        self._check_folder()
-        self.read(file for file, _ in self.companions.owners.values())
-        self.companions.delete_unclaimed(self.files, lambda file: True)
 
     def commit(
         self, upload: Upload, file: str, size: int, metadata: Metadata
@@ -155,127 +98,161 @@ class History:
 
         Return the damaged files that were moved aside for it.
         """
+        entry = CatalogEntry(file, self.folder.locate(file), size, metadata.write_id, metadata)
         # Remembered first: the commit may land though it raises, or land from another node.
         self._attempts.add(metadata.write_id)
         damaged = self._clear_the_way()
-        number = names.number_of(file)
-        try:
-            upload.commit(replace=number is None or file in self._known)
-        except ConflictError:
-            if self._write_id(file) != metadata.write_id:
-                self._extends = False
-                raise
-        self._attempts.discard(metadata.write_id)
-        self._unusable.pop(file, None)
-        self._note_written(
-            CatalogEntry(file, self.folder.locate(file), size, metadata.write_id, metadata)
-        )
-        if number is not None:
-            self._head = max(number, self._head or 0)
-        self._delete_companions(file)
+        unlisted = [name for name in metadata.shards if name not in self.companions]
+        require_shards(self.folder, unlisted, file)
+        outdated = self._outdated_by(entry)
+        self._publish(upload, entry, replace=entry.number is None or bool(self.known.get(file)))
+        self._begun.clear()
+        self._litter.retire(outdated | self._attempts)
+        self._delete_litter(file)
         return damaged
 
     def copy_from(
-        self, folder: Folder, file: CatalogEntry, after_chunk: Callable[[], object]
+        self,
+        folder: Folder,
+        file: CatalogEntry,
+        after_chunk: Callable[[], object],
+        *,
+        is_catching_up: bool = False,
     ) -> None:
-        """Commit a verified copy of one of our files in another folder."""
+        """Commit a verified copy of one of our files in another folder.
+
+        With `is_catching_up`, it follows on another copy, and a file that only fills a gap in the
+        history costs no listing.
+        """
 
         def copy(archive: ArchiveReader) -> None:
             if archive.metadata is None or archive.write_id != file.write_id:
                 raise NotFoundError(f"{file.path} has been replaced by another file.")
             if file.shards:
-                self._clear_the_way()  # a damaged copy's shards have the same names
+                if not (is_catching_up and self._is_gap(file)):
+                    self._clear_the_way()  # a damaged copy's shards have the same names
                 copy_shards(folder, self.folder, archive.metadata, file.path, after_chunk)
             with self.create(file.name, archive.size) as upload:
                 copy_verified(archive, self.folder, upload, after_chunk)
-                self.commit(upload, file.name, archive.size, archive.metadata)
+                if is_catching_up and self._is_gap(file) and self._still_has_newest():
+                    self._fill_gap(upload, file)
+                else:
+                    self.commit(upload, file.name, archive.size, archive.metadata)
 
-        if not self._extends:
+        if not self._is_checked:
             self._check_folder()
         read_archive(folder, file.name, copy)
 
     def prune(
         self, keep: Retention, spare: Callable[[CatalogEntry], bool] = lambda file: False
     ) -> None:
-        """Delete what `keep` has no reason to keep, unless `spare` says so."""
+        """Delete what `keep` has no reason to keep. `spare` is asked just before each deletion."""
+        if policy.keeps_everything(keep):
+            return
         try:
             unwanted = self._unwanted(keep)
             if any(policy.awaits_score(keep, file.metrics) for file in unwanted):
                 self.companions.list()  # a score may have come since the commit's listing
                 unwanted = self._unwanted(keep)
         except StorageError as error:
-            log.warning("%s The next save tries again.", error)
+            _warn_of_failed_prune(error)
             return
-        doomed = [f for f in unwanted if not (spare(f) or self.scores.is_in_doubt(f.write_id))]
-        for file in doomed:
+        has_deleted = False
+        for file in unwanted:
+            if spare(file) or self.scores.is_in_doubt(file.write_id):
+                continue
             try:
                 self.folder.delete(file.name)
-                self._forget([file.name], is_prune=True)
             except StorageError as error:  # the new checkpoint is safe, so training goes on
-                log.warning("%s The next save tries again.", error)
-        if doomed:
-            self._delete_companions(None)
+                _warn_of_failed_prune(error)
+                continue
+            self.known.forget(file.name, is_surprise=False)
+            self._litter.retire([file.write_id])
+            has_deleted = True
+        if has_deleted:
+            self._delete_litter(None)
+
+    def clear_litter(self) -> None:
+        """Delete what unfinished saves of any N have left: our own, and those of earlier jobs.
+
+        Shards that another process has written since our first check may be a live job's, and stay.
+        """
+        self._sweep()
+        self._check_folder()
+        abandoned_ids = self._inherited_ids or set()
+        failed_files = self._begun[:-1]  # the last save is the one that needs the room
+        del self._begun[:-1]
+        self._litter.delete_abandoned(
+            lambda owner: owner.write_id in abandoned_ids or owner.file in failed_files
+        )
 
     def set_aside(self, above: int | None) -> None:
         """Move the checkpoints after N=`above`, or all of them, into a subfolder."""
-        listing = Listing(self.folder)
-        numbers = {name: number for number, name in names.numbered(listing.files)}
-        listing.read(named := names.named(listing.files))
-        for name in named:
-            metadata = listing.files[name].metadata
-            numbers[name] = metadata.number if metadata and metadata.number is not None else -1
-        # Highest first, so that an interruption leaves a history without holes.
-        files = sorted(numbers, key=numbers.__getitem__, reverse=True)
-        if files := [name for name in files if above is None or numbers[name] > above]:
+        files = checkpoints_after(self.folder, above)
+        if files:
+            url = self._move(files, SET_ASIDE)
             what = files[0] if len(files) == 1 else f"{len(files)} checkpoints"
-            log.warning("Moved %s to %s.", what, self._move(files, SET_ASIDE))
+            warn("moved-aside", f"Moved {what} to {url}.")
 
-    def _is_ours(self, file: CatalogEntry) -> bool:
-        run_ids = (self._run_id, file.run_id)
-        return file.name in self._unusable or None in run_ids or file.run_id == self._run_id
+    def _publish(self, upload: Upload, file: CatalogEntry, *, replace: bool) -> None:
+        try:
+            upload.commit(replace=replace)
+        except ConflictError:
+            if write_id_of(self.folder, file.name) != file.write_id:
+                self._is_checked = False
+                raise
+        self._attempts -= {file.write_id}
+        self.known.mark_usable(file.name)
+        self._note_written(file)
 
     def _note_written(self, file: CatalogEntry) -> None:
-        with self._lock:
-            self.written.add(file.write_id)
-            self._known[file.name] = file
-            self._changes.add(file.name)
-            self._surprises += 0 <= file.age()[0] <= (-1 if self._head is None else self._head)
+        self.written.add(file.write_id)
+        self.known.add(file, is_surprise=file.number is not None and file.number <= self._head)
+        if file.number is not None:
+            self._head = max(file.number, self._head)
+            if self._newest is None or file.age() >= self._newest.age():
+                self._newest = file
 
-    def _forget(self, files: Iterable[str], *, is_prune: bool = False) -> None:
-        with self._lock:
-            for name in files:
-                self._known.pop(name, None)
-                self._changes.add(name)
-                self._surprises += not is_prune
+    def _is_gap(self, file: CatalogEntry) -> bool:
+        """Tell whether committing a file would replace none, and leave the newest as it is."""
+        if not self._is_checked or self._newest is None or self.known.unusable():
+            return False
+        return self.known.get(file.name) is None and file.age() < self._newest.age()
+
+    def _still_has_newest(self) -> bool:
+        """Tell whether there has been no rollback or restart, which move the newest file first."""
+        newest = self._newest
+        return newest is not None and write_id_of(self.folder, newest.name) == newest.write_id
+
+    def _fill_gap(self, upload: Upload, file: CatalogEntry) -> None:
+        assert file.write_id
+        self._attempts.add(file.write_id)
+        require_shards(self.folder, file.shards, file.name)
+        copy = file._replace(path=self.folder.locate(file.name), added=None)
+        self._publish(upload, copy, replace=False)
+
+    def _outdated_by(self, file: CatalogEntry) -> set[str | None]:
+        """Return the write ids that are finished with once `file` has been committed."""
+        if file.number is not None and file.number > self._head:
+            # Any other save of these N began before this commit, so its own check will refuse it.
+            overtaken = range(self._head + 1, file.number + 1)
+            owners = self.companions.owners().values()
+            return {each.write_id for each in owners if each.number_is_in(overtaken)}
+        owners_of_name = self.companions.of(file.name).values()
+        if any(owner.write_id != file.write_id for owner in owners_of_name):
+            return {write_id_of(self.folder, file.name)}  # the file that it replaces
+        return set()
 
     def _unwanted(self, keep: Retention) -> list[CatalogEntry]:
-        """Return what `keep` has no reason to keep, having read every file that this rests on."""
-        if policy.keeps_everything(keep):
-            return []
-        is_ranked = any(rule.best or rule.pending for rule in policy.rules(keep))
-        if is_ranked:
-            self.scores.read(self.folder, self.companions.scores)
-        while True:
-            # A milestone (a file kept by `every`) that is followed by another stays kept, and
-            # affects no other file, as long as the run only grows and gets no scores. Skipping
-            # those keeps the cost from growing with the run's age.
-            basis = keep, self._surprises, self.scores.count
-            settled = self._settled[1] if self._settled[0] == basis else set()
-            known = self.files
-            files = {name: known[name] for name in known.keys() - settled}
-            if is_ranked and self.read(files):
-                continue
-            reasons = retained_files(keep, files, self.scores)
-            unwanted = [name for name, why in reasons.items() if not why]
-            # An unwanted file was displaced by one of the newest, or by the milestone before it.
-            # Those must prove readable before it is deleted.
-            decisive = [name for name, why in reasons.items() if "last" in why and unwanted]
-            decisive += [before for before, name in pairwise(reasons) if not reasons[name]]
-            if not self.read({*unwanted, *decisive}):
-                break
-        settled.update(a for a, b in pairwise(reasons) if reasons[a] == reasons[b] == ["every"])
-        self._settled = basis, settled
-        return [files[name].scored(self.scores) for name in unwanted]
+        if policy.goes_by_scores(keep):
+            self.scores.read(self.folder, self.companions.score_files())
+        return self._selector.unwanted(keep)
+
+    def _delete_litter(self, committed: str | None) -> None:
+        try:
+            self._litter.delete(self._head, committed)
+        except StorageError as error:
+            _warn_of_failed_prune(error)
 
     def _sweep(self) -> None:
         self._next_sweep = monotonic() + _SWEEP_EVERY_S
@@ -286,64 +263,59 @@ class History:
 
     def _clear_the_way(self) -> list[CatalogEntry]:
         """Check the folder, and move the unusable files aside. Return the damaged ones."""
-        labels = {name: self._unusable.get(name, DAMAGED) for name in self._check_folder()}
-        damaged = [self._known[name] for name, label in labels.items() if label == DAMAGED]
+        labels = dict.fromkeys(self._check_folder(), DAMAGED) | self.known.unusable()
+        damaged = [self.known.get(name) for name in labels if labels[name] == DAMAGED]
         for label in set(labels.values()):
-            aside = self._move([name for name in labels if labels[name] == label], label)
-            log.warning("Moved %s checkpoints to %s.", label, aside)
-        return damaged
-
-    def _delete_companions(self, committed: str | None) -> None:
-        def is_settled(file: str) -> bool:  # no other save of it can be committed any more
-            number = names.number_of(file)
-            head = -1 if self._head is None else self._head
-            return file == committed or (number is not None and number <= head)
-
-        try:
-            if self._extends and self.companions.unclaimed(self.files, is_settled):
-                self.read(names.named(self.files))  # one may be a copy that somebody has kept
-                self.companions.delete_unclaimed(self.files, is_settled)
-        except StorageError as error:
-            log.warning("%s The next save tries again.", error)
+            url = self._move([name for name in labels if labels[name] == label], label)
+            warn("moved-aside", f"Moved {label} checkpoints to {url}.")
+        return [file for file in damaged if file]
 
     def _check_folder(self) -> list[str]:
-        """Raise unless the newest good checkpoint is ours. Return the files to move aside."""
-        self._extends = False
+        """Raise unless the newest good checkpoint is ours. Return the bad files above it."""
+        self._is_checked = False
+        self._newest = None
         listed = self.companions.list()
-        self._forget(self._known.copy().keys() - listed)
-        damaged = []
+        self._litter.retire(file.write_id for file in self.known.forget_unlisted(listed))
+        if self._inherited_ids is None:
+            self._inherited_ids = {owner.write_id for owner in self.companions.owners().values()}
+        bad = []
         for number, name in names.newest_first(listed):
-            self.read([name])
-            known = self._known.get(name)
+            self.known.read([name])
             try:
                 found = describe(self.folder, name)
             except NotFoundError:
                 continue
             except DamagedError:
-                if known is None:
+                if self.known.get(name) is None:
                     raise self._conflict(name) from None
-                damaged.append(name)
+                bad.append(name)
                 continue
-            if found.write_id in self._attempts:
-                if known is None or known.write_id != found.write_id:
-                    self._unusable.pop(name, None)  # another node has dealt with it
-                self._note_written(found)
-                self._head = max(number, self._head or 0)
+            if self._is_usable(found, number):
+                self._newest = found
                 break
-            # A file that could not be read when it was listed has no id to compare.
-            unread = known and known.problem and name not in self._unusable
-            if known is None or not (unread or known.write_id == found.write_id):
-                raise self._conflict(name)
-            if name in self._unusable:
-                damaged.append(name)
-            elif self._head is None or number > self._head:
-                raise self._conflict(name)
-            else:
-                break
-        self._extends = True
-        return damaged + [
-            name for name in self._unusable if name in self._known and name not in damaged
-        ]
+            bad.append(name)
+        self._is_checked = True
+        return bad
+
+    def _is_usable(self, found: CatalogEntry, number: int) -> bool:
+        """Tell whether the history may go on from a readable file. Raise if it is not ours."""
+        known = self.known.get(found.name)
+        is_same = known is not None and known.write_id == found.write_id
+        if found.write_id in self._attempts:
+            if not is_same:  # another node has dealt with any unusable file of that name
+                self.known.mark_usable(found.name)
+            self._note_written(found)
+            return True
+        if known is None:
+            raise self._conflict(found.name)
+        if self.known.get_usable(found.name) is None:
+            if not is_same:
+                raise self._conflict(found.name)
+            return False
+        # A file that could not be read when it was listed has no id to compare.
+        if number > self._head or not (is_same or known.problem):
+            raise self._conflict(found.name)
+        return True
 
     def _conflict(self, name: str) -> ConflictError:
         return ConflictError(
@@ -352,31 +324,19 @@ class History:
             "rollback(n), or set all aside with restart(). If another job is saving there, stop it."
         )
 
-    def _write_id(self, name: str) -> str | None:
-        try:
-            return describe(self.folder, name).write_id
-        except (NotFoundError, DamagedError):
-            return None
-
     def _move(self, files: list[str], label: str) -> str:
-        subfolder = f"{label}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
-        listed = self.companions.list()
-        shards = names.shards(listed)
+        """Move checkpoints into a new subfolder, and return its location."""
+        aside = Aside(self.folder, self.companions, label)
+        self.companions.list()
         for name in files:
-            # Shards first: if an interruption left them behind, they would be deleted as orphans.
-            for shard, (file, write_id) in shards.items():
-                if file == name and write_id not in self._attempts:
-                    self.folder.move(shard, subfolder)
-            self.folder.move(name, subfolder)
-            self._forget([name])
-            self._unusable.pop(name, None)
-            # Scores last: a checkpoint left behind without its scores could be pruned, even if it
-            # is the best.
-            self._move_scores(listed, {name}, subfolder)
-        self._move_scores(self.companions.list(), set(files), subfolder)  # any added meanwhile
-        return self.folder.locate(subfolder)
+            aside.take_checkpoint(name, spared_ids=self._attempts)
+            self.known.forget(name, is_surprise=True)
+            self.known.mark_usable(name)
+            aside.take_scores([name])
+        self.companions.list()
+        aside.take_scores(files)  # any that were added meanwhile
+        return aside.url
 
-    def _move_scores(self, listed: Iterable[str], files: set[str], subfolder: str) -> None:
-        for name, (file, _) in names.companions(names.scores(listed)).items():
-            if file in files:
-                self.folder.move(name, subfolder)
+
+def _warn_of_failed_prune(error: StorageError) -> None:
+    warn("prune-failed", f"{error} The next save tries again.")

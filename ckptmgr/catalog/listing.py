@@ -1,6 +1,5 @@
 """What a folder holds, read from the files themselves: there is no index to go stale."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -9,16 +8,21 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from ckptmgr.archive.metadata import Metadata
+from ckptmgr.archive.metadata import Metadata, Ranking
 from ckptmgr.archive.reader import ArchiveReader, read_archive
 from ckptmgr.catalog import names
 from ckptmgr.catalog.scores import Scores
 from ckptmgr.config.policy import Keep, Metrics, Mode, ranked
-from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated
-from ckptmgr.logs import log
+from ckptmgr.errors import (
+    CheckpointError,
+    DamagedError,
+    NotFoundError,
+    StorageError,
+    join_truncated,
+)
+from ckptmgr.logs import warn
 from ckptmgr.storage import Folder, Item, Location, open_folder, protocol_of
 from ckptmgr.storage.base import UNREACHABLE
-from ckptmgr.storage.local import LocalFolder
 from ckptmgr.threads import run_parallel
 
 _MOST_LISTINGS = 100
@@ -71,6 +75,11 @@ class CatalogEntry(NamedTuple):
         return cls(name, folder.locate(name), size, None, None, problem)
 
     @property
+    def number(self) -> int | None:
+        """The N in its name, or None for a named checkpoint."""
+        return names.number_of(self.name)
+
+    @property
     def is_read(self) -> bool:
         """Whether its metadata has been read, or tried."""
         return self.write_id is not None or self.problem is not None
@@ -98,11 +107,9 @@ class CatalogEntry(NamedTuple):
 
     def age(self) -> tuple[int, float]:
         """Return its N, or -1 for a named file, and its time. The later checkpoint is greater."""
-        number = names.number_of(self.name)
-        return (
-            -1 if number is None else number,
-            self.metadata.time.timestamp() if self.metadata else 0,
-        )
+        number = -1 if self.number is None else self.number
+        timestamp = self.metadata.time.timestamp() if self.metadata else 0
+        return number, timestamp
 
     def info(self, number: int) -> CheckpointInfo:
         """Return the public view of this file as checkpoint `number`."""
@@ -132,6 +139,14 @@ def describe(folder: Folder, name: str) -> CatalogEntry:
         raise
 
 
+def write_id_of(folder: Folder, name: str) -> str | None:
+    """Return the write id of the file that has a name now, or None if it is gone or damaged."""
+    try:
+        return describe(folder, name).write_id
+    except (NotFoundError, DamagedError):
+        return None
+
+
 def require_present(folder: Folder, name: str) -> None:
     """Raise `NotFoundError` if a file is gone. Deleted during a read, it can fail in any way."""
     with suppress(StorageError), folder.open(name):
@@ -153,14 +168,9 @@ def read_entries(folder: Folder, files: Iterable[CatalogEntry]) -> dict[str, Cat
     return found
 
 
-def file_names(folder: Folder, known: Collection[str] = ()) -> set[str]:
-    """Return the names of a folder's files. Those in `known` were files in an earlier listing."""
-    if isinstance(folder, LocalFolder):
-        # Sizes take a system call for each file, which is most of a small save in an old run.
-        with suppress(OSError):  # the full listing says what is wrong
-            found = set(os.listdir(folder.url))
-            return found - {n for n in found.difference(known) if os.path.isdir(folder.locate(n))}
-    return set(folder.sizes())
+def file_sizes(items: Mapping[str, Item]) -> dict[str, int]:
+    """Return the size of each file in a listing, leaving out the subfolders."""
+    return {name: item.size for name, item in items.items() if not item.is_folder}
 
 
 def newest_number(items: Mapping[str, Item]) -> int:
@@ -190,24 +200,24 @@ class Listing:
     def __init__(self, folder: Folder, *, read_all: bool = False) -> None:
         self.folder = folder
         self.files: dict[str, CatalogEntry] = {}
-        gone: set[str] = set()
+        gone_before: set[str] = set()
         for _ in range(_MOST_LISTINGS):
             self.items = settled_items(folder)
-            sizes = {name: item.size for name, item in self.items.items() if not item.is_folder}
+            sizes = file_sizes(self.items)
             self.files = {
                 name: self.files.get(name) or CatalogEntry.unread(folder, name, sizes[name])
                 for name in names.checkpoints(sizes)
             }
-            wanted = [name for _, name in reversed(names.numbered(sizes))]
-            wanted = [*wanted, *names.named(sizes)] if read_all else wanted[:1]
+            newest_first = [name for _, name in reversed(names.numbered(sizes))]
+            wanted = [*newest_first, *names.named(sizes)] if read_all else newest_first[:1]
             if self.read(wanted):
                 return
             # Something was pruned, so something newer or better has come that is not listed.
-            for name in (name for name in wanted if not self.files[name].is_read):
-                if name in gone:
-                    problem = f"{folder.locate(name)} is listed, but cannot be opened."
-                    self.files[name] = self.files[name]._replace(problem=problem)
-                gone.add(name)
+            gone = {name for name in wanted if not self.files[name].is_read}
+            for name in gone & gone_before:
+                problem = f"{folder.locate(name)} is listed, but cannot be opened."
+                self.files[name] = self.files[name]._replace(problem=problem)
+            gone_before |= gone
         raise StorageError(
             f"The checkpoints in {folder.url} are pruned faster than they can be read. Have the "
             "job that saves there keep more of them."
@@ -226,7 +236,8 @@ def scan(folder: Folder, scores: Scores | None = None) -> dict[str, CatalogEntry
 
     The folder's added metrics are read into `scores`, which may already have another location's.
     """
-    listing, scores = Listing(folder, read_all=True), scores or Scores()
+    listing = Listing(folder, read_all=True)
+    scores = scores or Scores()
     scores.read(folder, listing.items)
     return {name: file.scored(scores) for name, file in listing.files.items()}
 
@@ -235,51 +246,71 @@ def scores_beside(
     checkpoints: Iterable[tuple[str, str]], options: Mapping[str, object] | None
 ) -> Scores:
     """Return what was added to some checkpoints, each given by its location and write id."""
-    scores, ids = Scores(), defaultdict[str, set[str]](set)
+    scores = Scores()
+    ids: dict[str, set[str]] = defaultdict(set)
     for location, write_id in checkpoints:
         if protocol_of(location) != "http":  # which has no listings
             ids[location.rpartition("/")[0]].add(write_id)
     for parent, wanted in ids.items():
         folder = open_folder(f"{parent}/", options)
         try:
-            found = names.scores(file_names(folder))
+            found = names.scores(folder.file_names())
         except StorageError as error:  # reading a file takes fewer rights than listing its folder
-            log.warning("Leaving out any scores that were added later. %s", error)
+            warn_of_unlisted_scores(error)
             continue
         scores.read(folder, (name for name, key in found.items() if key.write_id in wanted))
     return scores
+
+
+def warn_of_unlisted_scores(error: StorageError) -> None:
+    """Say that a checkpoint's folder could not be listed for its score files."""
+    warn("scores-not-listed", f"Leaving out any scores that were added later. {error}")
 
 
 def ranking_for(
     records: Iterable[Metadata | None], metric: str | None, mode: Mode | None
 ) -> tuple[str | None, Mode | None]:
     """Fill in an unset metric or mode from the newest file that records one. Guess nothing."""
-    for record in sorted(filter(None, records), key=lambda record: record.time, reverse=True):
-        if ranking := record.ranking:
-            metric = metric or ranking.metric
-            if stored := (ranking.modes | {ranking.metric: ranking.mode}).get(metric):
-                return metric, mode or Keep.model_validate({"mode": stored}).mode
+    for ranking in recorded_rankings(records):
+        metric = metric or ranking.metric
+        recorded = ranking.mode_of(metric)
+        if recorded:
+            return metric, mode or recorded
     return metric, mode
 
 
+def recorded_rankings(records: Iterable[Metadata | None]) -> list[Ranking]:
+    """Return how the run ranked its checkpoints at each save, newest first."""
+    newest_first = sorted(filter(None, records), key=lambda record: record.time, reverse=True)
+    return [record.ranking for record in newest_first if record.ranking]
+
+
 def best_of(
-    files: Collection[CatalogEntry], metric: str | None, mode: Mode | None, url: str
+    files: Collection[CatalogEntry],
+    metric: str | None,
+    mode: Mode | None,
+    url: str,
+    mode_option: str = "mode",
 ) -> CheckpointInfo:
-    """Return the best numbered checkpoint. What is unset is taken from how the run ranks."""
+    """Return the best numbered checkpoint. What is unset is taken from how the run ranks.
+
+    `mode_option` is what an error calls the argument `mode`.
+    """
     metric, mode = ranking_for((file.metadata for file in files), metric, mode)
-    numbered = {file.age()[0]: file for file in files if file.age()[0] >= 0}
+    numbered = {file.number: file for file in files if file.number is not None}
     rule = Keep(metric=metric, mode=mode or "min")
-    if not (order := ranked(rule, {number: file.metrics for number, file in numbered.items()})):
+    order = ranked(rule, {number: file.metrics for number, file in numbered.items()})
+    if not order:
         known = sorted({name for file in numbered.values() for name in file.metrics})
+        for_metric = f" for {metric!r}" if metric else ""
         raise NotFoundError(
-            f"{url} has no best checkpoint, since none has a score"
-            f"{f' for {metric!r}' if metric else ''}. Its metrics: "
+            f"{url} has no best checkpoint, since none has a score{for_metric}. Its metrics: "
             f"{join_truncated(known, 20) or 'none'}."
         )
     if mode is None:
         raise CheckpointError(
             f"The run does not rank by {metric!r}. "
-            "Say whether low or high is best, with mode min or max."
+            f"Say whether low or high is best, with {mode_option} min or max."
         )
     return numbered[order[0]].info(order[0])
 

@@ -21,6 +21,18 @@ _NAME = re.compile(r"\w[\w.=+-]{0,127}")
 _remembered = lru_cache(maxsize=1 << 16)
 
 
+class Owner(NamedTuple):
+    """The checkpoint that a shard or score file belongs to, as its name says."""
+
+    file: str
+    write_id: str
+
+    def number_is_in(self, numbers: range) -> bool:
+        """Tell whether it is a numbered checkpoint with one of these N."""
+        number = number_of(self.file)
+        return number is not None and number in numbers
+
+
 class ScoreFile(NamedTuple):
     """What a score file's name says: its checkpoint, its order among others, and its CRC-32."""
 
@@ -30,8 +42,7 @@ class ScoreFile(NamedTuple):
 
     def name(self, file: str) -> str:
         """Return its name beside the checkpoint called `file`."""
-        stem = file.removesuffix(".pth")
-        return f"{stem}.{self.write_id}.{self.stamp}-{self.crc:08x}{SCORES_SUFFIX}"
+        return f"{companion_prefix(file, self.write_id)}{self.stamp}-{self.crc:08x}{SCORES_SUFFIX}"
 
 
 def file_name(number: int, name: str | None = None) -> str:
@@ -53,12 +64,17 @@ def number_of(file: str) -> int | None:
     return int(match[1]) if match and _NUMBER.fullmatch(match[1]) else None
 
 
+def companion_prefix(file: str, write_id: str) -> str:
+    """Return how the names of a checkpoint's shards and score files begin."""
+    return f"{file.removesuffix('.pth')}.{write_id}."
+
+
 def shard_name(file: str, write_id: str, rank: int) -> str:
     """Return the file name of one rank's shard of one save."""
-    return f"{file.removesuffix('.pth')}.{write_id}.{rank}.shard"
+    return f"{companion_prefix(file, write_id)}{rank}.shard"
 
 
-def shards(files: Iterable[str]) -> dict[str, tuple[str, str]]:
+def shards(files: Iterable[str]) -> dict[str, Owner]:
     """Return the shards among `files`, each with the file name and write id of its save."""
     return companions(name for name in files if name.endswith(".shard"))
 
@@ -73,7 +89,7 @@ def scores_of(write_id: str | None, files: Iterable[str]) -> list[str]:
     return [name for name, key in scores(files).items() if key.write_id == write_id]
 
 
-def companions(files: Iterable[str]) -> dict[str, tuple[str, str]]:
+def companions(files: Iterable[str]) -> dict[str, Owner]:
     """Return the shards and score files among `files`, each with its file name and write id."""
     return {name: owner for name in files if (owner := _owner(name))}
 
@@ -85,13 +101,14 @@ def _score_file(name: str) -> ScoreFile | None:
 
 
 @_remembered
-def _owner(name: str) -> tuple[str, str] | None:
+def _owner(name: str) -> Owner | None:
     match = _SHARD.fullmatch(name) or _SCORES.fullmatch(name)
-    return (f"{match[1]}.pth", match[2]) if match else None
+    return Owner(f"{match[1]}.pth", match[2]) if match else None
 
 
 @_remembered
 def _position(file: str) -> int:
+    """Return N, or -1 so that any other file sorts first."""
     number = number_of(file)
     return -1 if number is None else number
 
@@ -105,9 +122,14 @@ def numbered(files: Iterable[str]) -> list[tuple[int, str]]:
 
 def newest_first(files: Collection[str]) -> Iterator[tuple[int, str]]:
     """Yield the numbered checkpoints among `files` in falling order, sorting only if need be."""
-    if (number := _position(newest := max(files, key=_position, default=""))) >= 0:
-        yield number, newest
-        yield from (pair for pair in reversed(numbered(files)) if pair[1] != newest)
+    newest = max(files, key=_position, default="")
+    highest = number_of(newest)
+    if highest is None:
+        return
+    yield highest, newest
+    for number, name in reversed(numbered(files)):
+        if name != newest:
+            yield number, name
 
 
 def named(files: Iterable[str]) -> list[str]:

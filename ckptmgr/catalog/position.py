@@ -33,13 +33,15 @@ class Tracker:
 
     def advance(self, position: Position) -> None:
         """Note a save or resume."""
-        self.position, self._since = position, monotonic()
+        self.position = position
+        self._since = monotonic()
         self._left_out: Collection[str] = ()
 
     def resume_at(self, position: Position, left_out: Collection[str] = ()) -> None:
         """Note a successful resume, and which of the checkpoint's objects it did not load."""
         self.advance(position)
-        self._left_out, self._is_partly_restored = left_out, False
+        self._left_out = left_out
+        self._is_partly_restored = False
 
     @contextmanager
     def loading(self) -> Iterator[None]:

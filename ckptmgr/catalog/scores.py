@@ -18,7 +18,7 @@ from ckptmgr.archive.sniffing import read_bytes
 from ckptmgr.catalog import names
 from ckptmgr.config.policy import Metrics
 from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.storage import Folder
 from ckptmgr.threads import run_parallel
 
@@ -34,8 +34,7 @@ class Scores:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._files: dict[names.ScoreFile, Metrics] = {}
-        self._stamps: dict[str, set[names.ScoreFile]] = {}
+        self._added: dict[str, dict[names.ScoreFile, Metrics]] = {}  # by write id
         self._merged: dict[str | None, Metrics] = {}
         self._unreadable: set[names.ScoreFile] = set()
         self._names: set[str] = set()
@@ -55,8 +54,9 @@ class Scores:
 
     def read(self, folder: Folder, files: Iterable[str]) -> None:
         """Read the score files among `files` that are new. A bad one draws a warning."""
-        new = names.scores(set(files) - self._names).items()
-        run_parallel((partial(self._read, folder, *item) for item in new), folder.workers)
+        new = names.scores(set(files) - self._names)
+        reads = (partial(self._read, folder, name, key) for name, key in new.items())
+        run_parallel(reads, folder.workers)
 
     def _read(self, folder: Folder, name: str, key: names.ScoreFile) -> None:
         try:
@@ -65,14 +65,19 @@ class Scores:
             return
         except CheckpointError as error:
             if key not in self._unreadable:
-                log.warning("Leaving out some scores, and keeping their checkpoint. %s", error)
+                warn(
+                    "unreadable-scores",
+                    f"Leaving out some scores, and keeping their checkpoint. {error}",
+                )
             self._unreadable.add(key)
             return
         with self._lock:
-            self._files[key] = metrics
-            self._stamps.setdefault(key.write_id, set()).add(key)
-            in_order = (self._files[each] for each in sorted(self._stamps[key.write_id]))
-            self._merged[key.write_id] = {k: v for each in in_order for k, v in each.items()}
+            added = self._added.setdefault(key.write_id, {})
+            added[key] = metrics
+            merged: dict[str, float] = {}
+            for each in sorted(added):
+                merged.update(added[each])
+            self._merged[key.write_id] = merged
             self._unreadable.discard(key)
             self._names.add(name)
 
@@ -81,7 +86,8 @@ def write_scores(folder: Folder, file: str, write_id: str, metrics: Metrics) -> 
     """Put `metrics` beside a checkpoint, and return the new file's name."""
     data = _Contents(metrics=dict(metrics)).model_dump_json().encode()
     check_limit(folder.locate(file), "its added metrics' size", len(data), MAX_METADATA_BYTES)
-    earlier = (key for key in names.scores(folder.sizes()).values() if key.write_id == write_id)
+    beside = folder.file_names(prefix=names.companion_prefix(file, write_id))
+    earlier = names.scores(beside).values()
     # Sort after the earlier files, even if the machine that wrote them had a faster clock.
     stamp = max([time.time_ns() // 1000, *(key.stamp + 1 for key in earlier)])
     name = names.ScoreFile(write_id, stamp, crc32(data)).name(file)

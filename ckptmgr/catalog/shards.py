@@ -1,6 +1,6 @@
 """The files beside a sharded checkpoint. They count only while its commit record lists them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -8,8 +8,9 @@ from ckptmgr.archive.copier import copy_verified
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import ArchiveReader, damaged, read_archive
 from ckptmgr.catalog.listing import require_present
-from ckptmgr.errors import DamagedError, NotFoundError
+from ckptmgr.errors import DamagedError, NotFoundError, StorageError
 from ckptmgr.storage import Folder
+from ckptmgr.threads import run_parallel
 
 T = TypeVar("T")
 
@@ -55,7 +56,19 @@ def copy_shards(
             copy_verified(archive, target, upload, after_chunk)
             upload.commit(replace=True)
 
-    present = target.sizes()
     for rank, (name, size) in enumerate(record.shards.items()):
-        if present.get(name) != size:
+        if target.size_of(name) != size:
             read_shard(source, record, location, rank, partial(copy, name))
+
+
+def require_shards(folder: Folder, shards: Iterable[str], file: str) -> None:
+    """Raise unless `shards` are there. A record must never be committed without them."""
+
+    def require(name: str) -> None:
+        if folder.size_of(name) is None:
+            raise StorageError(
+                f"Cannot commit {folder.locate(file)}: its shard {name} is not there. Another "
+                "process may have moved or deleted it. Save again."
+            )
+
+    run_parallel((partial(require, name) for name in shards), folder.workers)

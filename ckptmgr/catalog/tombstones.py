@@ -23,7 +23,8 @@ class Tombstone(NamedTuple):
 
     def supersedes(self, file: CatalogEntry) -> bool:
         """Tell whether `file` belongs to what was set aside."""
-        if (metadata := file.metadata) is None or metadata.run_id != self.run_id:
+        metadata = file.metadata
+        if metadata is None or metadata.run_id != self.run_id:
             return False
         is_earlier = self.generation == EVERY_GENERATION or metadata.generation < self.generation
         return is_earlier and (metadata.number or 0) >= self.first

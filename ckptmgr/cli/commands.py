@@ -125,7 +125,11 @@ def diff(**arguments: object) -> None:
 @main.command(epilog=_examples("prune run --last 3 --best 1", "prune checkpoints.toml --yes"))
 @click.argument("run")
 @click.option("--last", type=_count, help="Keep this many of the newest.")
-@click.option("--best", type=_count, help="Keep this many of the best.")
+@click.option(
+    "--best",
+    type=click.IntRange(min=0),
+    help="Keep this many of the best. By default, what the run itself holds as its best.",
+)
 @click.option("--every", type=_count, help="Keep one for every this many epochs or steps.")
 @click.option("--pending", type=_count, help="Keep this many of the newest that have no score yet.")
 @_metric
@@ -135,9 +139,10 @@ def diff(**arguments: object) -> None:
 def prune(**arguments: object) -> None:
     """Show what the Keep rules would delete, and why.
 
-    The newest always stays, and what stays is verified first. A mirror is left alone.
+    The newest always stays, and what stays is verified first. A mirror is left alone. It is
+    safe to run while the job is saving.
     """
-    _run("tidying", "prune", arguments)
+    _run("pruning", "prune", arguments)
 
 
 @main.command(epilog=_examples("rollback run 1200", "rollback run 1200 --mirror s3://bucket/run"))
@@ -150,7 +155,7 @@ def rollback(**arguments: object) -> None:
     Stop the job first. If the run has a mirror, pass it too. Otherwise the next resume finds the
     later checkpoints there, and continues from them.
     """
-    _run("tidying", "rollback", arguments)
+    _run("rewinding", "rollback", arguments)
 
 
 @main.command(

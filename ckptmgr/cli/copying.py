@@ -6,14 +6,21 @@ from contextlib import suppress
 from ckptmgr.archive.copier import expected_crc, read_through
 from ckptmgr.archive.reader import ArchiveReader, damaged, read_archive
 from ckptmgr.catalog import names
-from ckptmgr.catalog.history import DAMAGED
-from ckptmgr.catalog.listing import CatalogEntry, describe, read_entries, scan
+from ckptmgr.catalog.aside import DAMAGED
+from ckptmgr.catalog.listing import (
+    CatalogEntry,
+    describe,
+    read_entries,
+    scan,
+    warn_of_unlisted_scores,
+    write_id_of,
+)
 from ckptmgr.catalog.scores import put_small_file, read_scores
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, is_file, is_folder, source_of
 from ckptmgr.cli.verifying import checkpoints_at, require_sound
 from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent, protocol_of
 
@@ -58,7 +65,7 @@ def _copy_scores(folders: Iterable[Folder], target: Folder, copies: Iterable[Cat
         try:
             listed = names.scores(folder.sizes())
         except StorageError as error:  # reading a file takes fewer rights than listing its folder
-            log.warning("Leaving out any scores that were added later. %s", error)
+            warn_of_unlisted_scores(error)
             continue
         for name, key in listed.items():
             if key.write_id in files:
@@ -78,7 +85,10 @@ def _copy_folder(folder: Folder, target: Folder, options: Options) -> None:
     items = folder.items()
     for name in sorted(name for name, item in items.items() if item.is_folder):
         if name.startswith(f"{DAMAGED}-"):
-            log.warning("Leaving out %s.", folder.locate(name))
+            warn(
+                "damaged-not-copied",
+                f"Leaving out {folder.locate(name)}, which holds damaged files.",
+            )
         else:
             inner = open_folder(folder.locate(name), options)
             _copy_folder(inner, open_folder(target.locate(name), options), options)
@@ -143,6 +153,8 @@ def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: in
             raise damaged(folder.locate(name), "its bytes do not match its checksums")
         upload.commit(replace=False)
     if _read(target, new_name)[0] != sent:
+        if write_id_of(target, new_name) not in (None, write_id_of(folder, name)):
+            raise ConflictError(f"A job has just replaced {location}, which was left as it is.")
         target.delete(new_name)
         raise StorageError(f"{location} did not read back as it was written, and was deleted.")
     return file.size

@@ -13,7 +13,7 @@ from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, config_of, folder_of, ranking_of, scan_run
 from ckptmgr.config.policy import Keep, Mode, ranked, score
 from ckptmgr.errors import NotFoundError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.storage import open_folder
 from ckptmgr.threads import run_parallel
 
@@ -103,7 +103,7 @@ def _show(rows: list[_Row], keep: Keep) -> None:
             output.show("", f"{name}  {values[0]:.5g} {_sparkline(values)} {values[-1]:.5g}")
     for row in rows:
         if row.problem:
-            log.warning("%s", row.problem)
+            warn("unreadable-checkpoint", row.problem)
 
 
 def _sparkline(values: list[float]) -> str:

@@ -14,7 +14,7 @@ from ckptmgr.config.files import PARSERS
 from ckptmgr.config.manager import CheckpointConfig, read_config
 from ckptmgr.config.policy import Mode
 from ckptmgr.errors import CheckpointError, StorageError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.storage import Folder, open_folder, open_parent
 from ckptmgr.storage.base import UNREACHABLE
 
@@ -86,10 +86,13 @@ def scan_run(
             missed = tombstones_in(mirror.sizes()) - tombstones_in(folder.sizes())
             for name in [name for name in here if any(t.supersedes(here[name]) for t in missed)]:
                 path = here.pop(name).path
-                log.warning("Leaving out %s, which a rollback or restart set aside.", path)
+                warn(
+                    "superseded-checkpoint",
+                    f"Leaving out {path}, which a rollback or restart set aside.",
+                )
             there = scan(mirror, scores)
         except StorageError as error:
-            log.warning("Leaving out the mirror. %s", error)
+            warn("mirror-left-out", f"Leaving out the mirror. {error}")
     return {name: file.scored(scores) for name, file in here.items()}, there
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ckptmgr.errors import CheckpointError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 
 _PREFIX = "CKPTMGR_"
 _JSON_STRING = r'("(?:\\.|[^"\\])*")'
@@ -87,7 +87,10 @@ def override(
         key = next((key for key in keys if name == key or name.startswith(f"{key}_")), None)
         if key is None:
             for near in get_close_matches(name.partition("__")[0], keys, n=1, cutoff=0.75):
-                log.warning("Ignoring %s. Did you mean %s%s?", variable, _PREFIX, near.upper())
+                warn(
+                    "unknown-variable",
+                    f"Ignoring {variable}. Did you mean {_PREFIX}{near.upper()}?",
+                )
             continue
         path = [key, *filter(None, name.removeprefix(key).lstrip("_").split("__"))]
         result = _with(result, path, _value_of(variable, environment[variable]))

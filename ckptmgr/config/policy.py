@@ -119,9 +119,14 @@ def ranking(keep: Retention, metric: str | None = None) -> Keep:
     return next(matches, rules(keep)[0])
 
 
-def modes(keep: Retention) -> dict[str, str]:
+def modes(keep: Retention) -> dict[str, Mode]:
     """Return the mode, min or max, of each metric that a rule names."""
     return {rule.metric: rule.mode for rule in reversed(rules(keep)) if rule.metric}
+
+
+def goes_by_scores(keep: Retention) -> bool:
+    """Tell whether what is kept depends on the checkpoints' metrics."""
+    return any(rule.best or rule.pending for rule in rules(keep))
 
 
 def awaits_score(keep: Retention, metrics: Metrics) -> bool:

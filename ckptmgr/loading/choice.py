@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ckptmgr.archive.metadata import Origin
 from ckptmgr.catalog import CheckpointInfo, names
+from ckptmgr.catalog.aside import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.foreign_names import other_checkpoints
-from ckptmgr.catalog.history import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.listing import CatalogEntry, Listing
 from ckptmgr.catalog.position import Position
 from ckptmgr.catalog.scores import Scores

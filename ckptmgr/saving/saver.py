@@ -238,12 +238,7 @@ class Saver:
         if keep.metric:
             score = policy.score(keep, metrics) if numbered else None
             record = score if policy.beats(keep, score, position.record) else position.record
-            ranking = Ranking(
-                metric=keep.metric,
-                mode=keep.mode,
-                record=record,
-                modes=policy.modes(self._config.keep),
-            )
+            ranking = Ranking.of(self._config.keep, record)
             if numbered and score is None:
                 self.warn_unranked(metrics)
         metadata = Metadata(

@@ -4,7 +4,7 @@ import errno
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -31,6 +31,8 @@ MANY_WRITERS_ADVICE = (
     'write_on="all" needs S3 or a shared filesystem, and all ranks must share the folder. '
     'Otherwise use write_on="main".'
 )
+
+_TEMPORARY_STEM = 48  # characters, so that the whole name stays within a filesystem's limit
 
 
 class Item(NamedTuple):
@@ -129,6 +131,26 @@ class Folder(ABC):
         """Return each file's size by name."""
         return {name: item.size for name, item in self.items().items() if not item.is_folder}
 
+    def file_names(self, *, prefix: str = "", known: Collection[str] = ()) -> set[str]:
+        """Return the names of its files that start with `prefix`.
+
+        Those in `known` were files in an earlier listing, which may save a look at them.
+        """
+        return {name for name in self.sizes() if name.startswith(prefix)}
+
+    def size_of(self, name: str) -> int | None:
+        """Return a file's size without a listing, or None if it is not there."""
+        try:
+            with self.open(name) as file:
+                return file.size
+        except NotFoundError:
+            return None
+
+    def written_at(self, names: Collection[str]) -> dict[str, datetime]:
+        """Return when each of some files was written by the store's clock, where that is known."""
+        wanted = set(names)
+        return {n: item.time for n, item in self.items().items() if n in wanted and item.time}
+
     def join(self, ticket: Ticket) -> AbstractContextManager[UploadShare]:
         """Write a share of an upload. Leaving without `finish` leaves the upload to its owner."""
         raise one_writer_only(self.url)
@@ -160,7 +182,7 @@ class Folder(ABC):
 
 def temporary_name(name: str, machine: str = "0" * 8) -> str:
     """Return a hidden, unique name for a file that is on its way to being `name`."""
-    return f".{name[:48]}.{machine}-{secrets.token_hex(8)}.tmp"
+    return f".{name[:_TEMPORARY_STEM]}.{machine}-{secrets.token_hex(8)}.tmp"
 
 
 def machine_of(temporary: str, prefix: str) -> str | None:
@@ -169,6 +191,11 @@ def machine_of(temporary: str, prefix: str) -> str | None:
         rf"\.{re.escape(prefix)}.*\.([0-9a-f]{{8}})-[0-9a-f]{{16}}\.tmp", temporary
     )
     return match[1] if match else None
+
+
+def is_temporary_of(temporary: str, name: str) -> bool:
+    """Tell whether a file is on its way to being `name`."""
+    return machine_of(temporary, name[:_TEMPORARY_STEM]) is not None
 
 
 def merge_ranges(ranges: Iterable[range]) -> tuple[range, ...]:

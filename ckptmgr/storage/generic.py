@@ -5,8 +5,9 @@ import inspect
 import posixpath
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from glob import has_magic
 from time import monotonic, sleep, time
 from typing import NoReturn
@@ -92,15 +93,20 @@ class GenericFolder(Folder):
             self.remove(self.path(name))
 
     def sweep(self, prefix: str) -> None:
-        for name in self.sizes():
-            if machine_of(name, prefix):
-                with (
-                    reporting("read the age of", self.locate(name)),
-                    suppress(FileNotFoundError, NotImplementedError),
-                ):
-                    idle_s = time() - self.fs.modified(self.path(name)).timestamp()
-                    if idle_s > 24 * STALE_AFTER_S:  # the store's time zone may be any
-                        self.delete(name)
+        temporaries = [name for name in self.sizes() if machine_of(name, prefix)]
+        for name, written in self.written_at(temporaries).items():
+            if time() - written.timestamp() > 24 * STALE_AFTER_S:  # its time zone may be any
+                self.delete(name)
+
+    def written_at(self, names: Collection[str]) -> dict[str, datetime]:
+        times = {}
+        for name in names:
+            with (
+                reporting("read the age of", self.locate(name)),
+                suppress(FileNotFoundError, NotImplementedError),
+            ):
+                times[name] = self.fs.modified(self.path(name))
+        return times
 
     def move(self, name: str, subfolder: str) -> None:
         with reporting("move", self.locate(name)):

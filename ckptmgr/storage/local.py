@@ -8,7 +8,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -62,6 +62,17 @@ class LocalFolder(Folder):
                     written = datetime.fromtimestamp(status.st_mtime, UTC)
                     items[entry.name] = Item(status.st_size, written, entry.is_dir())
         return items
+
+    def file_names(self, *, prefix: str = "", known: Collection[str] = ()) -> set[str]:
+        # Sizes take a system call for each file, which is most of a small save in an old run.
+        try:
+            found = set(os.listdir(self.url))
+        except OSError:  # the full listing says what is wrong
+            return super().file_names(prefix=prefix)
+        if prefix:
+            found = {name for name in found if name.startswith(prefix)}
+        new = found.difference(known)
+        return found - {name for name in new if os.path.isdir(self.locate(name))}
 
     @contextmanager
     def open(self, name: str) -> Iterator["_Reader"]:

@@ -9,7 +9,7 @@ import pytest
 import ckptmgr
 from ckptmgr import CheckpointError, Keep, StorageError, add_metrics, follow
 from ckptmgr.storage import local
-from tests.helpers import REPO, counting, numbers, write_run
+from tests.helpers import REPO, codes, counting, numbers, write_run
 from tests.s3_server import KEY, SECRET
 
 
@@ -24,7 +24,7 @@ def between_polls(monkeypatch):
             actions.pop(0)()
 
     clock.sleep = sleep
-    monkeypatch.setattr("ckptmgr.catalog.evaluating.time", clock)
+    monkeypatch.setattr("ckptmgr.catalog.following.time", clock)
     return actions
 
 
@@ -99,7 +99,7 @@ def test_an_outage_warns_once_and_loses_nothing(mirror, link, between_polls, cap
     link.is_down = True
     between_polls += [str, str, lambda: setattr(link, "is_down", False)]
     assert followed(mirror) == [0, 1]
-    assert caplog.text.count("The link is down.") == 1
+    assert codes(caplog) == ["follow-outage"]
 
 
 def test_a_read_that_fails_is_tried_again_in_order(disk, between_polls, monkeypatch):

@@ -9,7 +9,7 @@ import ckptmgr
 from ckptmgr import CheckpointError, ConflictError, Keep, StorageError
 from ckptmgr.storage import local
 from tests.distributed.launch import launch
-from tests.helpers import counting, damage, files_in, numbers, run_python, write_run
+from tests.helpers import codes, counting, damage, files_in, numbers, run_python, write_run
 
 
 class Link:
@@ -149,7 +149,8 @@ def test_an_outage_warns_and_the_mirror_catches_up_by_itself(
     link.is_down = False
     assert link.entered.wait(30)
     manager.close()
-    assert "is behind. The link is down." in caplog.text
+    assert set(codes(caplog)) == {"mirror-behind"}
+    assert "The link is down." in caplog.text
 
 
 def test_close_raises_while_it_is_behind_and_a_restart_catches_up(disk, mirror, link, caplog):

@@ -11,7 +11,7 @@ from ckptmgr.archive.metadata import Metadata, Ranking
 from ckptmgr.catalog.listing import ranking_for
 from ckptmgr.config import policy
 from ckptmgr.storage import local, open_folder
-from tests.helpers import counting, files_in, numbers, run_python, write_run
+from tests.helpers import codes, counting, files_in, numbers, run_python, write_run
 
 FID = Keep(best=1, metric="fid", pending=1)
 
@@ -148,7 +148,8 @@ def test_a_damaged_score_is_left_out_and_its_checkpoint_kept(disk, caplog):
     file.write_text(file.read_text().replace("1", "9"))
     manager.save(1)
     assert metrics_in(disk) == {0: {}, 1: {}}
-    assert "is not what add_metrics wrote" in caplog.text
+    assert set(codes(caplog)) == {"unreadable-scores"}
+    assert file.name in caplog.text
 
 
 @pytest.mark.parametrize("scored_in", ["disk", "mirror"])

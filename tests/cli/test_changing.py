@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint
 
 import ckptmgr
+from ckptmgr import Keep
 from ckptmgr.storage import local
 from tests.cli.conftest import train
 from tests.distributed.launch import launch
@@ -37,6 +38,41 @@ def test_prune_explains_and_deletes_only_when_told(cli, tmp_path, sharded):
     assert cli.json("prune", tmp_path, *rules, "--yes")["deleted"]
     assert numbers(tmp_path) == [2, 4]
     assert len(os.listdir(tmp_path)) == 4 if sharded else 2
+
+
+def test_prune_spares_what_the_run_holds_as_its_best_unless_told_otherwise(cli, tmp_path):
+    keep = [Keep(last=9, best=2, metric="loss"), Keep(best=1, metric="acc", mode="max")]
+    manager, _ = counting(run := tmp_path / "run", keep=keep)
+    for number, (loss, acc) in enumerate([(5, 1), (1, 2), (2, 3), (6, 9), (7, 4), (8, 5)]):
+        manager.save(number, metrics={"loss": loss, "acc": acc, "fid": acc})
+
+    def kept(*options, source=run):
+        rows = cli.json("prune", source, "--last=1", *options)["checkpoints"]
+        return {row["number"]: row["reason"] for row in rows if row["keep"]}
+
+    assert kept() == {1: "best", 2: "best", 3: "best", 5: "last"}
+    assert [*kept("--best=1")] == [1, 5]
+    assert [*kept("--best=0")] == [5]
+    assert [*kept("--metric=loss")] == [1, 2, 5]
+    assert [*kept("--metric=acc")] == [3, 5]
+    assert [*kept("--metric=fid", "--mode=min")] == [0, 5]
+    assert "--mode" in cli.error("prune", run, "--last=1", "--metric=fid")
+    assert "score for 'los'" in cli.error("prune", run, "--last=1", "--metric=los")
+    config = tmp_path / "run.toml"
+    for lines, expected in [
+        ("", [1, 2, 3, 5]),
+        ("keep.last = 4", [1, 2, 3, 5]),
+        ("keep = {best = 1, metric = 'acc', mode = 'max'}", [3, 5]),
+    ]:
+        config.write_text(f"directory = '{run}'\n{lines}")
+        assert [*kept(source=config)] == expected
+    cli("prune", run, "--last=1", "--yes")
+    assert numbers(run) == [1, 2, 3, 5]
+
+
+def test_prune_spares_the_best_of_a_run_that_records_no_count(cli, run):
+    cli("prune", run, "--last=1", "--yes")
+    assert numbers(run) == [2, 4]
 
 
 def test_prune_refuses_what_would_lose_the_run(cli, run, tmp_path):

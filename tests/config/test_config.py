@@ -2,7 +2,7 @@ import pytest
 
 from ckptmgr import CheckpointConfig, CheckpointError, CheckpointManager, Every, Keep
 from ckptmgr.config.manager import read_config
-from tests.helpers import REPO, Training, numbers
+from tests.helpers import REPO, Training, codes, numbers
 
 TEXTS = {
     "toml": 'directory = "run"\n[keep]\nlast = 2\nmode = "MAX"\n',
@@ -63,7 +63,9 @@ def test_variables_override_a_file_and_keywords_override_them(tmp_path, monkeypa
         stop_signals=["SIGTERM", "SIGUSR1"],
         storage_options={"key": "007"},
     )
-    assert caplog.messages == ["Ignoring CKPTMGR_SHRADED. Did you mean CKPTMGR_SHARDED?"]
+    assert codes(caplog) == ["unknown-variable"]
+    assert "CKPTMGR_SHRADED" in caplog.text
+    assert "CKPTMGR_SHARDED" in caplog.text
     assert read_config({"directory": "run"}).keep == Keep()
     with CheckpointManager.from_config(path, directory=tmp_path, keep=Keep(last=1)) as manager:
         manager.save(0), manager.save(1)

@@ -169,6 +169,6 @@ def test_credentials_reach_no_error_log_or_file(s3, s3_endpoint, tmp_path, caplo
         manager.save(0)
         with pytest.raises(StorageError) as caught:
             manager.close()
-    assert "is behind" in caplog.text
+    assert "mirror-behind" in codes(caplog)
     assert "hunter2" not in caplog.text + "".join(traceback.format_exception(caught.value))
     assert b"hunter2" not in (tmp_path / "checkpoint-0.pth").read_bytes()

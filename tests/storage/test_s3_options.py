@@ -10,7 +10,7 @@ from botocore.loaders import JSONFileLoader
 from ckptmgr import CheckpointError, ConflictError, StorageError
 from ckptmgr.storage import open_folder
 from ckptmgr.storage.s3.objects import Version
-from tests.helpers import counting, get_bytes, put_bytes, write_run
+from tests.helpers import codes, counting, get_bytes, put_bytes, write_run
 from tests.s3_server import BUCKET, KMS_KEY, MINIO
 from tests.storage.flaky_proxy import flaky_proxy
 from tests.storage.test_shares import write_together
@@ -152,7 +152,8 @@ def test_a_refused_feature_is_dropped_for_good_with_one_warning(
         assert {name: get_bytes(folder, name) for name in files} == files
     assert len(refused) == 1
     assert len(caplog.messages) == 1
-    assert f"refuses {feature}" in caplog.text
+    assert set(codes(caplog)) == {"store-lacks-feature"}
+    assert feature in caplog.text
 
 
 def test_a_store_that_refuses_checksums_keeps_its_conditional_writes(s3, s3_endpoint, caplog):

@@ -1,7 +1,8 @@
-"""Several ranks, of which any one is killed, fails a storage call, or gets a Ctrl-C."""
+"""Several ranks, of which any one is killed, fails a call or gets a Ctrl-C; or beside a prune."""
 
 import errno
 import itertools
+import json
 import os
 import random
 import signal
@@ -12,13 +13,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from click.testing import CliRunner
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, Keep
+from ckptmgr.cli.commands import main
 from ckptmgr.distributed import rounds as rounds_module
-from tests.distributed.launch import MODES, in_small_pieces, launch
+from ckptmgr.storage import local
+from tests.distributed.launch import CONTEXT, MODES, in_small_pieces, launch
 from tests.trials import figure, rounds
 from tests.trials.syscalls import intercept
 
@@ -31,9 +35,8 @@ class Job:
         sharded = distribute_tensor(torch.zeros(length), mesh, [Shard(0)])
         self.tensors = [torch.zeros(length), sharded.to_local()]
         state = {"replicated": self.tensors[0], "sharded": sharded}
-        self.manager = CheckpointManager(
-            root, state=state, keep=Keep(last=1), **MODES[mode], **policy
-        )
+        policy = {"keep": Keep(last=1)} | MODES.get(mode, {"write_on": mode}) | policy
+        self.manager = CheckpointManager(root, state=state, **policy)
 
     def fill(self, value):
         for tensor in self.tensors:
@@ -72,6 +75,74 @@ def test_no_kill_of_any_rank_loses_the_run(tmp_path, mode):
     assert last.number >= durable
     assert ckptmgr.load(last.path)["sharded"].unique().tolist() == [last.number]
     figure(f"kills of one of 3 ranks, {mode}: {kills}, {last.number + 1} checkpoints, 0 lost")
+
+
+def prune_while_allowed(folders, pruner):
+    while pruner.may_run.wait() and not pruner.must_end.is_set():
+        for folder in folders:
+            result = CliRunner().invoke(main, ["prune", folder, "--last=1", "--yes", "--json"])
+            if result.exit_code == 0:
+                rows = json.loads(result.stdout)["checkpoints"]
+                pruner.deletions.value += sum(not row["keep"] for row in rows)
+        pruner.has_passed.set()
+
+
+def train_beside_a_prune(rank, root, mode, count, pruner):
+    """Each N is saved four times. Pruning begins just before the commit of one, in turn."""
+    os.environ["GROUP_RANK"] = str(rank)
+    folder = root / str(rank if mode == "node" else 0)
+    numbers, commits, commit = itertools.count(), itertools.count(), local._Upload.commit
+
+    def let_it_in(upload, **keywords):
+        if rank == 0 and upload._path.startswith(f"{folder}/") and upload._path.endswith(".pth"):
+            number, turn = divmod(next(commits), 4)
+            if turn == number % 4:
+                pruner.has_passed.clear()
+                pruner.may_run.set()
+                assert pruner.has_passed.wait(60)
+        commit(upload, **keywords)
+
+    local._Upload.commit = let_it_in
+    for async_save in (False, True):
+        job = Job(folder, mode, keep=None, async_save=async_save, mirror=root / "mirror")
+        job.resume()
+        for number in itertools.islice(numbers, count):
+            job.fill(number)
+            for name in (None, None, "best", None):
+                job.manager.save(number, name=name)
+                job.manager.wait()
+                ckptmgr.load(folder / f"checkpoint-{name or number}.pth")
+                dist.barrier()
+            assert job.resume() == number
+            if rank == 0:
+                pruner.may_run.clear()
+        job.manager.close()
+
+
+@pytest.mark.parametrize("mode", [*MODES, "node"])
+def test_a_prune_beside_the_job_and_its_mirror_deletes_nothing_that_they_need(tmp_path, mode):
+    count = rounds(4, 50)
+    events = {name: CONTEXT.Event() for name in ("may_run", "has_passed", "must_end")}
+    pruner = SimpleNamespace(deletions=CONTEXT.Value("i", 0), **events)
+    folders = [str(tmp_path / name) for name in ["0", "mirror", "1"][: 2 + (mode == "node")]]
+    process = CONTEXT.Process(target=prune_while_allowed, args=(folders, pruner))
+    process.start()
+    try:
+        launch(train_beside_a_prune, tmp_path, mode, count, pruner, limit_s=rounds(120, 1200))
+        pruner.must_end.set()
+        pruner.may_run.set()
+        process.join(60)
+    finally:
+        process.kill()
+        process.join()
+    deletions = pruner.deletions.value
+    assert deletions >= count
+    for folder in folders:
+        assert CliRunner().invoke(main, ["verify", folder]).exit_code == 0
+        for name in (2 * count - 1, "best"):
+            saved = ckptmgr.load(f"{folder}/checkpoint-{name}.pth")
+            assert saved["sharded"].unique().tolist() == [2 * count - 1]
+    figure(f"prunes beside 2 ranks, {mode}: {8 * count} saves, {deletions} deletions, 0 lost")
 
 
 class Saboteur:

@@ -36,7 +36,6 @@ _BROKEN_LINE = (
     ConnectionError,
     ResponseParserError,
     exceptions.ConnectionError,
-    exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.CredentialRetrievalError,
 )
@@ -204,11 +203,10 @@ def _status_of(error: ClientError) -> int:
 def _may_pass(error: Exception) -> bool:
     if isinstance(error, ClientError):
         return code_of(error) in _PASSING or _status_of(error) in (408, 429, 500, 502, 503, 504)
-    if not isinstance(error, _BROKEN_LINE):
-        return False
-    # botocore reports a header that cannot be sent, such as a token with a line break, in this way.
-    is_wrapped = isinstance(error, exceptions.HTTPClientError)
-    return not (is_wrapped and type(error.kwargs.get("error")) is ValueError)
+    if isinstance(error, exceptions.HTTPClientError):
+        # It wraps a ValueError if a header cannot be sent, such as a token with a line break.
+        return type(error.kwargs.get("error")) is not ValueError
+    return isinstance(error, _BROKEN_LINE)
 
 
 def _may_be_refusal(error: ClientError, feature: Feature) -> bool:

@@ -1,6 +1,6 @@
 """A prefix in a bucket, as a folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -23,6 +23,7 @@ from ckptmgr.storage.s3.upload import S3Upload
 
 _MAX_PARTS = 10_000
 _COPY_PART_BYTES = 1024 * MIB
+_EXPRESS_SUFFIX = "--x-s3"  # such a bucket takes only a prefix that ends in a slash
 
 
 class S3Folder(Folder):
@@ -52,13 +53,11 @@ class S3Folder(Folder):
         return size
 
     def items(self) -> dict[str, Item]:
-        with self.client.reporting("list", self.url):
-            pages = self._pages("list_objects_v2", Prefix=self._prefix, Delimiter="/")
-        folders = (each["Prefix"] for page in pages for each in page.get("CommonPrefixes", ()))
-        files = (each for page in pages for each in page.get("Contents", ()))
-        items = {key.removesuffix("/"): Item(is_folder=True) for key in folders}
-        items |= {each["Key"]: Item(each["Size"], each["LastModified"]) for each in files}
-        return {key.removeprefix(self._prefix): item for key, item in items.items()}
+        return self._items("")
+
+    def file_names(self, *, prefix: str = "", known: Collection[str] = ()) -> set[str]:
+        items = self._items("" if self._bucket.endswith(_EXPRESS_SUFFIX) else prefix)
+        return {n for n, item in items.items() if n.startswith(prefix) and not item.is_folder}
 
     @contextmanager
     def open(self, name: str) -> Iterator[S3Reader]:
@@ -99,14 +98,16 @@ class S3Folder(Folder):
             if header_of(pages[0], "server") == "MinIO":  # which takes a prefix for a whole key
                 pages = self._pages("list_multipart_uploads")
             now = parsedate_to_datetime(header_of(pages[0], "date"))  # the store's own clock
-            for upload in (upload for page in pages for upload in page.get("Uploads", ())):
-                key, address = upload["Key"], {key: upload[key] for key in ("Key", "UploadId")}
+            for upload in _entries(pages, "Uploads"):
+                key = upload["Key"]
+                address = {"Key": key, "UploadId": upload["UploadId"]}
                 in_folder = key.startswith(start) and "/" not in key.removeprefix(self._prefix)
                 if in_folder and self._is_stale(address, upload["Initiated"], now):
                     self.client.call("abort_multipart_upload", Bucket=self._bucket, **address)
 
     def move(self, name: str, subfolder: str) -> None:
-        source, target = self.object(name), self.object(f"{subfolder}/{name}")
+        source = self.object(name)
+        target = self.object(f"{subfolder}/{name}")
         with self.client.reporting("move", source.url):
             head = source.head()
             if head is None:
@@ -123,15 +124,26 @@ class S3Folder(Folder):
                     upload.abort()
         self.delete(name)
 
+    def _items(self, prefix: str) -> dict[str, Item]:
+        with self.client.reporting("list", self.url):
+            pages = self._pages("list_objects_v2", Prefix=self._prefix + prefix, Delimiter="/")
+        folders = _entries(pages, "CommonPrefixes")
+        items = {each["Prefix"].removesuffix("/"): Item(is_folder=True) for each in folders}
+        for each in _entries(pages, "Contents"):
+            items[each["Key"]] = Item(each["Size"], each["LastModified"])
+        return {key.removeprefix(self._prefix): item for key, item in items.items()}
+
     def _is_stale(self, address: Mapping[str, str], opened: datetime, now: datetime) -> bool:
         if (now - opened).total_seconds() <= STALE_AFTER_S:
             return False
-        parts = (
-            part for page in self._pages("list_parts", **address) for part in page.get("Parts", ())
-        )
+        parts = _entries(self._pages("list_parts", **address), "Parts")
         return all((now - part["LastModified"]).total_seconds() > STALE_AFTER_S for part in parts)
 
     def _pages(self, operation: str, **arguments: str) -> list[Reply]:
         return self.client.retry(
             lambda boto: [*boto.get_paginator(operation).paginate(Bucket=self._bucket, **arguments)]
         )
+
+
+def _entries(pages: list[Reply], field: str) -> list[Reply]:
+    return [entry for page in pages for entry in page.get(field, ())]

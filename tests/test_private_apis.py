@@ -28,6 +28,7 @@ HOMES = {
     "objects/local.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
     "objects/handlers/loaders.py": ["_iterator", "_sampler_iter"],
     "distributed/coordinator.py": ["_get_process_group_store"],
+    "saving/signals.py": ["_set_worker_signal_handlers"],
     "devices.py": ["_host_emptyCache"],
 }
 READS_PICKLED_NAMES = {"serialization/stubs.py"}

@@ -14,7 +14,7 @@ from ckptmgr import CheckpointManager, Every
 from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.memory import available_bytes
 from ckptmgr.storage import local
-from tests.helpers import counting, numbers
+from tests.helpers import codes, counting, numbers
 
 
 @pytest.fixture
@@ -66,6 +66,7 @@ def test_a_failing_callback_does_not_fail_the_save(tmp_path, caplog):
     manager, _ = counting(tmp_path, on_stats=lambda stats: 1 / 0)
     manager.save(0)
     assert numbers(manager) == [0]
+    assert codes(caplog) == ["on-stats-failed"]
     assert "ZeroDivisionError" in caplog.text
 
 

@@ -17,7 +17,7 @@ import ckptmgr
 from ckptmgr import CheckpointError, StorageError
 from ckptmgr.storage.local import LocalFolder
 from tests.distributed.launch import launch
-from tests.helpers import REPO, counting, numbers, run_python
+from tests.helpers import REPO, codes, counting, numbers, run_python
 
 STOP = {"stop_signals": ["SIGUSR1"], "async_save": True}
 
@@ -135,6 +135,54 @@ print(len(list(loader := torch.utils.data.DataLoader(range(3), **options))))
     result = run_python(code, tmp_path, timeout=60)
     assert result.returncode == 0
     assert result.stdout == "3\n"
+
+
+class Decoder(torch.utils.data.Dataset):
+    """Each sample is the exit status of a child process that the worker has ended."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        for number in (signal.SIGTERM, signal.SIGUSR1):  # as from a launcher, not the trainer
+            subprocess.run(["sh", "-c", f"kill -{number.value} $PPID"], check=True)
+        if index == 0:
+            child = subprocess.Popen(["sleep", "20"])
+            child.terminate()
+            return child.wait()
+        if index == 1:
+            return os.waitstatus_to_exitcode(os.system("kill -TERM $$"))
+        if index == 2:
+            pid = os.posix_spawnp("sleep", ["sleep", "20"], os.environ)
+        elif not (pid := os.fork()):
+            threading.Event().wait(20)
+            os._exit(0)
+        os.kill(pid, signal.SIGTERM)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_a_worker_outlives_a_stop_signal_and_can_end_its_own_children(tmp_path):
+    options = {"num_workers": 1, "batch_size": None, "multiprocessing_context": "fork"}
+    with counting(tmp_path, stop_signals=["SIGTERM", "SIGUSR1"])[0]:
+        assert list(torch.utils.data.DataLoader(Decoder(), **options)) == [-signal.SIGTERM] * 4
+
+
+def stick(is_stuck):
+    is_stuck.set()
+    threading.Event().wait(60)
+
+
+def test_the_trainer_can_end_a_worker_that_is_stuck(tmp_path, caplog):
+    fork = multiprocessing.get_context("fork")
+    with counting(tmp_path, stop_signals=["SIGTERM"])[0]:
+        worker = fork.Process(target=stick, args=[is_stuck := fork.Event()], daemon=True)
+        worker.start()
+        is_stuck.wait()
+        counting(tmp_path, **STOP)[0].close()
+        worker.terminate()
+        worker.join(30)
+    assert worker.exitcode == 0
+    assert codes(caplog) == ["workers-started-early"]
 
 
 def signal_one_rank(rank, root):

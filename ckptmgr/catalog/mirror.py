@@ -201,7 +201,8 @@ class Mirror:
         """Return the write ids of the files that take space in the source only for the mirror."""
         held = set()
         urgent = self._backlog.urgent()
-        if urgent in self._spared and (file := self._source.known.get_usable(urgent)):
+        file = self._source.known.get_usable(urgent) if urgent in self._spared else None
+        if file:
             held.add(file.write_id)
         if self._sending:  # an open file takes space even once it has been replaced
             current = self._source.known.get_usable(self._sending.name)

@@ -106,7 +106,8 @@ class ExportConfig(Settings):
     @field_validator("device", mode="before")
     @classmethod
     def _device_to_text(cls, value: object) -> str:
-        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text := str(value).lower()):
+        text = str(value).lower()
+        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", text):
             raise ValueError("expected 'cpu', 'cuda' or the like of 'cuda:1'")
         return text
 
@@ -114,7 +115,8 @@ class ExportConfig(Settings):
     def _check_formats(self) -> Self:
         if self.inputs is None and not {*self.formats} <= {"safetensors", "huggingface"}:
             raise ValueError("inputs is required: give example tensors, a file of them, or specs")
-        if self.precision == "bf16" and (unable := sorted({"onnx", "tvm"} & {*self.formats})):
+        unable = sorted({"onnx", "tvm"} & {*self.formats})
+        if self.precision == "bf16" and unable:
             raise ValueError(f"{unable[0]} cannot be run in bf16: use fp16, or another format")
         return self
 

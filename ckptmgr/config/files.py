@@ -7,7 +7,6 @@ import tomllib
 from collections.abc import Callable, Collection, Hashable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.logs import warn
@@ -26,10 +25,14 @@ def _load_json(text: str) -> object:
 
 
 def _once_each(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    keys = [key for key, _ in pairs]
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"The key {twice[0]!r} appears twice. Keep one")
+    _refuse_repeats([key for key, _ in pairs])
     return dict(pairs)
+
+
+def _refuse_repeats(keys: list[str]) -> None:
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"The key {key!r} appears twice. Keep one")
 
 
 def _load_yaml(text: str) -> object:
@@ -39,7 +42,8 @@ def _load_yaml(text: str) -> object:
         def construct_mapping(
             self, node: yaml.MappingNode, deep: bool = False
         ) -> dict[Hashable, object]:
-            _once_each([(k.value, None) for k, _ in node.value if isinstance(k, yaml.ScalarNode)])
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            _refuse_repeats(keys)
             return super().construct_mapping(node, deep)
 
     try:
@@ -59,7 +63,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def parse_file(path: Path) -> Mapping[str, Any]:
+def parse_file(path: Path) -> Mapping[str, object]:
     """Return the keys and values in a TOML, YAML or JSON file."""
     parse = PARSERS.get(path.suffix.lower())
     if parse is None:
@@ -67,7 +71,8 @@ def parse_file(path: Path) -> Mapping[str, Any]:
     try:
         raw = path.read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        values = parse(re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig")))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        values = parse(re.sub(r"\r\n?", "\n", text))
     except UnicodeDecodeError as error:
         raise CheckpointError(f"Byte {error.start} is not UTF-8: save it as UTF-8.") from None
     except (OSError, ValueError) as error:
@@ -78,10 +83,11 @@ def parse_file(path: Path) -> Mapping[str, Any]:
 
 
 def override(
-    values: Mapping[str, Any], environment: Mapping[str, str], keys: Collection[str]
-) -> tuple[dict[str, Any], list[str]]:
+    values: Mapping[str, object], environment: Mapping[str, str], keys: Collection[str]
+) -> tuple[dict[str, object], list[str]]:
     """Apply `CKPTMGR_KEY` and `CKPTMGR_KEY__SUBKEY`. Return the result and the variables used."""
-    result, used = dict(values), []
+    result = dict(values)
+    used = []
     for variable in sorted(name for name in environment if name.startswith(_PREFIX)):
         name = variable.removeprefix(_PREFIX).lower()
         key = next((key for key in keys if name == key or name.startswith(f"{key}_")), None)
@@ -92,7 +98,8 @@ def override(
                     f"Ignoring {variable}. Did you mean {_PREFIX}{near.upper()}?",
                 )
             continue
-        path = [key, *filter(None, name.removeprefix(key).lstrip("_").split("__"))]
+        subkeys = name.removeprefix(key).lstrip("_").split("__")
+        path = [key, *filter(None, subkeys)]
         result = _with(result, path, _value_of(variable, environment[variable]))
         used.append(variable)
     return result, used

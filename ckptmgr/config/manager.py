@@ -60,7 +60,8 @@ class CheckpointConfig(Settings):
         # An empty string is how a command line says "none".
         if isinstance(value, InitFrom) or value == "":
             return value or None
-        return InitFrom(**(value if isinstance(value, Mapping) else {"source": value}))
+        settings = value if isinstance(value, Mapping) else {"source": value}
+        return InitFrom(**settings)
 
     @field_validator("stop_signals", mode="before")
     @classmethod

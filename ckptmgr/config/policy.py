@@ -68,7 +68,7 @@ class Every(Settings):
     best: bool = False
 
 
-def check_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+def check_metrics(metrics: Mapping[str, object] | None) -> dict[str, float]:
     """Return metrics as floats, with nested names joined as in `val/loss`. None is left out."""
     if not isinstance(metrics, Mapping | None):
         raise CheckpointError(
@@ -142,8 +142,10 @@ def warns_of_unscored(keep: Retention) -> bool:
 
 def keeps_everything(keep: Retention) -> bool:
     """Tell whether nothing is ever deleted. `pending` only adds to what other rules keep."""
-    limits = [(rule.last or rule.best or rule.every, rule.pending) for rule in rules(keep)]
-    return (None, None) in limits or not any(limit for limit, _ in limits)
+    without_limit = [rule for rule in rules(keep) if not (rule.last or rule.best or rule.every)]
+    if len(without_limit) == len(rules(keep)):
+        return True
+    return any(not rule.pending for rule in without_limit)
 
 
 def keeps_best(keep: Retention) -> bool:
@@ -161,16 +163,22 @@ def score(keep: Keep, metrics: Metrics) -> float | None:
 
 def beats(keep: Keep, value: float | None, record: float | None) -> bool:
     """Tell whether `value` is strictly better than `record`."""
-    if value is None or record is None:
-        return value is not None
+    if value is None:
+        return False
+    if record is None:
+        return True
     return value < record if keep.mode == "min" else value > record
 
 
 def ranked(keep: Keep, checkpoints: Mapping[int, Metrics]) -> list[int]:
     """Return the numbers of the checkpoints that have a score, best first."""
     sign = 1 if keep.mode == "min" else -1
-    scores = ((score(keep, metrics), number) for number, metrics in checkpoints.items())
-    return [number for _, number in sorted((sign * s, n) for s, n in scores if s is not None)]
+    order = []
+    for number, metrics in checkpoints.items():
+        value = score(keep, metrics)
+        if value is not None:
+            order.append((sign * value, number))
+    return [number for _, number in sorted(order)]
 
 
 def retained(keep: Retention, checkpoints: Mapping[int, Metrics]) -> dict[int, list[str]]:
@@ -197,7 +205,8 @@ def _chosen(
         firsts = {(n + 1) // rule.every: n for n in reversed(numbers)}  # of each period
         yield "every", [n for period, n in firsts.items() if period]
     if rule.pending:
-        yield "pending", [n for n in numbers if rule.metric not in checkpoints[n]][-rule.pending :]
+        unscored = [n for n in numbers if rule.metric not in checkpoints[n]]
+        yield "pending", unscored[-rule.pending :]
 
 
 def reaches_multiple(period: int | None, previous: int, number: int) -> bool:

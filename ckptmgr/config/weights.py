@@ -21,7 +21,9 @@ class WeightOptions(Settings):
     @field_validator("ignore_missing", "ignore_unexpected", "ignore_mismatched", mode="before")
     @classmethod
     def _one_or_more(cls, value: object) -> object:
-        return () if value is None else (value,) if isinstance(value, str) else value
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, str) else value
 
     @field_validator("rename")
     @classmethod

@@ -39,7 +39,8 @@ def protocol_of(location: Location) -> str:
 
 def open_folder(location: Location, options: Mapping[str, object] | None = None) -> Folder:
     """Return the folder at a path or fsspec URL. `options` go to a remote filesystem."""
-    text, protocol = _text(location), protocol_of(location)
+    text = _text(location)
+    protocol = protocol_of(location)
     path = text.split("://", 1)[-1]
     if protocol == "file":
         return LocalFolder(os.path.abspath(os.path.expanduser(path)))
@@ -74,7 +75,8 @@ def options_for(
     location: object, meant_for: Iterable[Location | None], options: Mapping[str, object] | None
 ) -> Mapping[str, object]:
     """Return `options`, unless what they are `meant_for` is on another kind of remote store."""
-    remote = next((p for p in map(protocol_of, filter(None, meant_for)) if p != "file"), None)
+    protocols = [protocol_of(each) for each in meant_for if each]
+    remote = next((protocol for protocol in protocols if protocol != "file"), None)
     if isinstance(location, str | os.PathLike) and remote in (None, protocol_of(location)):
         return options or {}
     return {}

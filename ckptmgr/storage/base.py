@@ -151,6 +151,9 @@ class Folder(ABC):
         wanted = set(names)
         return {n: item.time for n, item in self.items().items() if n in wanted and item.time}
 
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Remove the folder itself if it is empty, on a store where an empty folder exists."""
+
     def join(self, ticket: Ticket) -> AbstractContextManager[UploadShare]:
         """Write a share of an upload. Leaving without `finish` leaves the upload to its owner."""
         raise one_writer_only(self.url)
@@ -253,7 +256,7 @@ def reporting(action: str, location: str) -> Iterator[None]:
     except Exception as error:
         reason = str(error) or type(error).__name__
         code = error.errno if isinstance(error, OSError) else None
-        masked = without_secrets(reason, _passwords_in(location))
+        masked = without_password(reason, location)
         # A traceback shows the cause too, so one that quotes a secret is dropped.
         cause = error if mask_urls(masked) == reason else None
         raise StorageError(f"Cannot {action} {location}: {masked}", code) from cause
@@ -267,6 +270,7 @@ def without_secrets(text: str, known: Iterable[str]) -> str:
     return text
 
 
-def _passwords_in(url: str) -> set[str]:
+def without_password(text: str, url: str) -> str:
+    """Return `text` without the password in `url`, which a store may quote by itself."""
     password = login_in(url).partition(":")[2]
-    return {password, unquote(password)}
+    return without_secrets(text, [password, unquote(password)])

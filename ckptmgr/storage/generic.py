@@ -28,11 +28,13 @@ from ckptmgr.storage.base import (
     reporting,
     taken,
     temporary_name,
+    without_password,
 )
 
 _BUCKET_URL = re.compile(r"(.*::)?(abfss?|az|gcs|gs)://")
 _TAIL_BYTES = 64 * 1024  # where a zip archive keeps the checksums of its records
-_MOVE_WAIT_S, _SLOWEST_MOVE_BYTES_PER_S = 30.0, 10 * MIB
+_MOVE_WAIT_S = 30.0
+_SLOWEST_MOVE_BYTES_PER_S = 10 * MIB
 
 
 class GenericFolder(Folder):
@@ -41,10 +43,10 @@ class GenericFolder(Folder):
     def __init__(self, url: str, options: Mapping[str, object]) -> None:
         super().__init__(url if url.endswith("://") else url.rstrip("/"))
         try:
-            with reporting("open", f"{url} through fsspec"):
-                self.fs, self._root = fsspec.core.url_to_fs(url, **options)
-        except StorageError as error:  # which would pass for an outage
-            raise CheckpointError(str(error)) from error.__cause__
+            self.fs, self._root = fsspec.core.url_to_fs(url, **options)
+        except Exception as error:  # not chained, since it may quote the URL
+            reason = without_password(str(error), url)
+            raise CheckpointError(f"Cannot open {url} through fsspec: {reason}") from None
         self._is_in_bucket = bool(_BUCKET_URL.match(url))
         self._has_ranges = "start" in inspect.signature(self.fs.cat_file).parameters
         if self.fs.async_impl:  # its calls all run on one event loop, so any thread may make them
@@ -65,14 +67,16 @@ class GenericFolder(Folder):
                 self._check_bucket()
             items = {entry["name"].strip("/"): _item(entry) for entry in entries}
             # A file is listed as itself, and so is a folder that has a placeholder object.
-            if not items.pop(self._root.strip("/"), Item(is_folder=True)).is_folder and not items:
+            itself = items.pop(self._root.strip("/"), None)
+            if itself and not itself.is_folder and not items:
                 raise NotADirectoryError(errno.ENOTDIR, "it is a file; name a folder")
             return {posixpath.basename(path): item for path, item in items.items()}
 
     @contextmanager
     def open(self, name: str) -> Iterator["_Reader"]:
         with reporting("open", self.locate(name)):
-            if (item := self.find(self.path(name))) is None:
+            item = self.find(self.path(name))
+            if item is None:
                 raise missing(self.locate(name))
             if item.is_folder:
                 raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
@@ -107,6 +111,11 @@ class GenericFolder(Folder):
             ):
                 times[name] = self.fs.modified(self.path(name))
         return times
+
+    def remove_if_empty(self) -> None:
+        if not self._is_in_bucket and not self.items():
+            with suppress(OSError, NotImplementedError):
+                self.fs.rmdir(self._root)
 
     def move(self, name: str, subfolder: str) -> None:
         with reporting("move", self.locate(name)):
@@ -144,18 +153,24 @@ class GenericFolder(Folder):
         expected = self.read(source, *tail)
         # fsspec's own move deletes the source unchecked. It reads paths as globs, as gcsfs's does.
         copies = getattr(self.fs.mv, "__func__", None) is AbstractFileSystem.mv
-        copies |= self._is_in_bucket and has_magic(source + target)
+        if self._is_in_bucket and has_magic(source + target):
+            copies = True
         try:
-            (self.fs.cp_file if copies else self.fs.mv)(source, target)
+            if copies:
+                self.fs.cp_file(source, target)
+            else:
+                self.fs.mv(source, target)
         except NotImplementedError:
             raise OSError(
                 "its filesystem can neither move nor copy a file, so no save to it can be atomic. "
                 "Use another store"
             ) from None
         # Azure goes on copying after it has answered.
-        patience_s, started = _MOVE_WAIT_S + size / _SLOWEST_MOVE_BYTES_PER_S, monotonic()
+        patience_s = _MOVE_WAIT_S + size / _SLOWEST_MOVE_BYTES_PER_S
+        started = monotonic()
         while self.find(target) != Item(size) or self.read(target, *tail) != expected:
-            if (waited_s := monotonic() - started) > patience_s:
+            waited_s = monotonic() - started
+            if waited_s > patience_s:
                 raise TimeoutError(
                     f"the store had not finished moving it from {source} after {waited_s:.0f} s"
                 )
@@ -189,7 +204,9 @@ class GenericFolder(Folder):
 
 class _Reader:
     def __init__(self, folder: GenericFolder, name: str, size: int) -> None:
-        self._folder, self._name, self.size = folder, name, size
+        self._folder = folder
+        self._name = name
+        self.size = size
 
     def read_into(self, view: memoryview, offset: int) -> None:
         with reporting("read", self._folder.locate(self._name)):
@@ -206,10 +223,13 @@ class _Upload:
     """One stream. A chunk that comes before its turn is held until those before it have come."""
 
     def __init__(self, folder: GenericFolder, name: str, size: int) -> None:
-        self._folder, self._name, self._size = folder, name, size
+        self._folder = folder
+        self._name = name
+        self._size = size
         self._temporary = folder.path(temporary_name(name))
         self._file = folder.fs.open(self._temporary, "wb")
-        self._turn, self._position = threading.Condition(), 0
+        self._turn = threading.Condition()
+        self._position = 0
         self._early: dict[int, bytes] = {}
         self._has_litter = True
 
@@ -230,10 +250,12 @@ class _Upload:
         raise one_writer_only(self._folder.url)
 
     def commit(self, *, replace: bool) -> None:
-        folder, target = self._folder, self._folder.path(self._name)
+        folder = self._folder
+        target = self._folder.path(self._name)
         with reporting("commit", folder.locate(self._name)):
             self._file.close()
-            if (stored := folder.find(self._temporary)) != Item(self._size):
+            stored = folder.find(self._temporary)
+            if stored != Item(self._size):
                 holds = stored.size if stored else "no such file"
                 raise OSError(f"wrote {self._size} bytes, but the store holds {holds}")
             is_new = folder.find(target) is None

@@ -56,8 +56,11 @@ class HttpFolder(Folder):
     def _current_copy(self, url: str) -> str:
         """Return the name of the URL's file in the cache, after a download if need be."""
         key = _digest(url)
-        note, cached = Path(self._cache.locate(f"{key}.json")), self._cache.sizes()
-        etag = target = copy = ""
+        note = Path(self._cache.locate(f"{key}.json"))
+        cached = self._cache.sizes()
+        etag = ""
+        target = ""
+        copy = ""
         with suppress(OSError, ValueError):
             etag, target, copy = json.loads(note.read_text())
         reply = self._get(url, etag if copy in cached else "")
@@ -67,7 +70,9 @@ class HttpFolder(Folder):
                 return copy
             reply = self._get(url, "")
         with closing(reply):
-            tag, date, length = map(reply.headers.get, ("ETag", "Last-Modified", "Content-Length"))
+            tag = reply.headers.get("ETag")
+            date = reply.headers.get("Last-Modified")
+            length = reply.headers.get("Content-Length")
             copy = f"{key}-{_digest(repr((_target(reply), tag, date, length)))}"
             if not ((tag or date) and copy in cached):
                 self._cache.sweep("")
@@ -85,8 +90,11 @@ class HttpFolder(Folder):
         request = Request(address, headers={"User-Agent": "ckptmgr"})
         if etag:
             request.add_header("If-None-Match", etag)
-        login = {"Authorization": f"Basic {base64.b64encode(unquote(user).encode()).decode()}"}
-        for name, value in {**(login if user else {}), **self._headers}.items():
+        headers = dict(self._headers)
+        if user:
+            login = base64.b64encode(unquote(user).encode()).decode()
+            headers = {"Authorization": f"Basic {login}", **headers}
+        for name, value in headers.items():
             request.add_unredirected_header(name, value)  # not sent to a redirect's target
         try:
             reply: HTTPResponse = urlopen(request, timeout=_STALL_S)

@@ -121,18 +121,18 @@ class LocalFolder(Folder):
 
     def sweep(self, prefix: str) -> None:
         for name in self.sizes():
-            if machine := machine_of(name, prefix):
-                # An error means that its writer holds the lock, or has just finished.
-                with suppress(OSError), closing(_File(self.locate(name), os.O_RDWR)) as file:
-                    status = os.fstat(file.fd)
-                    is_stale = time.time() - status.st_mtime > STALE_AFTER_S
-                    # Some mounts keep locks per machine, and an empty file may not be locked yet.
-                    can_tell = _lock(file.fd) and machine == _machine() and status.st_size
-                    if is_stale or can_tell:
-                        os.unlink(self.locate(name))
+            machine = machine_of(name, prefix)
+            if machine:
+                with suppress(OSError):  # its writer holds the lock, or has just finished
+                    _discard_if_abandoned(self.locate(name), machine)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.url)
 
     def move(self, name: str, subfolder: str) -> None:
-        source, folder = self.locate(name), self.locate(subfolder)
+        source = self.locate(name)
+        folder = self.locate(subfolder)
         with reporting("move", source), suppress(FileNotFoundError):
             _make_folder(folder)
             _link(source, os.path.join(folder, name))
@@ -157,7 +157,9 @@ class _File:
                 self._direct_works = os.path.sameopenfile(self.fd, self._direct_fd)
 
     def close(self) -> None:
-        opened, self.fd, self._direct_fd = (self.fd, self._direct_fd), -1, None
+        opened = (self.fd, self._direct_fd)
+        self.fd = -1
+        self._direct_fd = None
         with private_descriptors() as descriptors:
             for fd in opened:
                 if fd is not None:
@@ -183,7 +185,8 @@ class _File:
                 count = call(self.fd, [view], offset)
             if count == 0:
                 raise OSError(errno.EIO, f"the file ended early, at byte {offset}")
-            view, offset = view[count:], offset + count
+            view = view[count:]
+            offset = offset + count
 
 
 class _Reader(_File):
@@ -215,7 +218,8 @@ class _Receipt(Receipt):
 class _Share(_File):
     def __init__(self, temporary: str, path: str) -> None:
         super().__init__(temporary, os.O_WRONLY)
-        self._upload_id, self._path = os.path.basename(temporary), path
+        self._upload_id = os.path.basename(temporary)
+        self._path = path
         self._ranges: list[range] = []
         self._sample: _Sample | None = None
 
@@ -226,8 +230,9 @@ class _Share(_File):
         for start in range(0, len(view), _BLOCK):
             if self._sample:
                 break
+            block = view[start : start + _BLOCK]
             # Bytes that were lost read as zeros, so a block of zeros would prove nothing.
-            if not _ZEROS.startswith(block := view[start : start + _BLOCK]):
+            if not _ZEROS.startswith(block):
                 self._sample = _Sample(offset + start, len(block), xxhash.xxh3_128_digest(block))
 
     def finish(self) -> Receipt:
@@ -240,7 +245,9 @@ class _Share(_File):
 class _Upload(_File):
     def __init__(self, temporary: str, path: str, size: int) -> None:
         super().__init__(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-        self._temporary, self._path, self._size = temporary, path, size
+        self._temporary = temporary
+        self._path = path
+        self._size = size
         self._ticket = Ticket(os.path.basename(path), size, os.path.basename(temporary))
         self._lock_holder: _File | None = None  # only once the writing is handed to shares
         self._is_accepted = False
@@ -253,7 +260,8 @@ class _Upload(_File):
         # os.posix_fallocate writes to every block where the mount lacks the call.
         call = ctypes.CDLL(None, use_errno=True).fallocate
         failed = call(self.fd, 0, ctypes.c_int64(0), ctypes.c_int64(self._size))
-        if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        code = ctypes.get_errno()
+        if failed and code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             with reporting(f"reserve {self._size:,} bytes for", self._path):
                 raise OSError(code, os.strerror(code))
 
@@ -304,6 +312,17 @@ class _Upload(_File):
         super().close()
         if self._lock_holder:
             self._lock_holder.close()
+
+
+def _discard_if_abandoned(temporary: str, machine: str) -> None:
+    with closing(_File(temporary, os.O_RDWR)) as file:
+        status = os.fstat(file.fd)
+        has_lock = _lock(file.fd)
+        is_stale = time.time() - status.st_mtime > STALE_AFTER_S
+        # Some mounts keep locks per machine, and an empty file may not be locked yet.
+        is_surely_dead = has_lock and machine == _machine() and status.st_size > 0
+        if is_stale or is_surely_dead:
+            os.unlink(temporary)
 
 
 def _holds(file: _Reader, sample: _Sample) -> bool:

@@ -210,7 +210,8 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _may_be_refusal(error: ClientError, feature: Feature) -> bool:
-    code, status = code_of(error), _status_of(error)
+    code = code_of(error)
+    status = _status_of(error)
     if status == 501 or code == "NotImplemented":
         return True
     if feature is Feature.CONDITIONAL_WRITES:  # this feature is too important to drop on a guess

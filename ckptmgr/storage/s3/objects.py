@@ -59,11 +59,13 @@ class S3Reader:
     """Reads the version of an object that `head` describes."""
 
     def __init__(self, source: S3Object, head: Reply) -> None:
-        self._source, self._etag = source, head["ETag"]
+        self._source = source
+        self._etag = head["ETag"]
         self.size = int(head["ContentLength"])
 
     def read_into(self, view: memoryview, offset: int) -> None:
-        source, end = self._source, offset + len(view)
+        source = self._source
+        end = offset + len(view)
 
         def read_the_rest(boto: BaseClient) -> None:
             nonlocal view
@@ -72,11 +74,12 @@ class S3Reader:
             wanted = f"bytes={end - len(view)}-{end - 1}"
             reply = boto.get_object(**source.address, Range=wanted, IfMatch=self._etag)
             with closing(reply["Body"]) as body:
-                while view and (data := body.read(min(len(view), MIB))):
+                while view:
+                    data = body.read(min(len(view), MIB))
+                    if not data:
+                        raise ConnectionError(f"the reply ended {len(view)} bytes early")
                     view[: len(data)] = data
                     view = view[len(data) :]
-            if view:
-                raise ConnectionError(f"the reply ended {len(view)} bytes early")
 
         with source.client.reporting("read", source.url):
             try:

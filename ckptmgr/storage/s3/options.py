@@ -76,10 +76,11 @@ def connect(options: Options, connections: int) -> BaseClient:
         "use_ssl": _flag(options, "use_ssl", default=True),
         **_table(options, "client_kwargs"),
     }
+    default_scheme = "https:" if arguments["use_ssl"] else "http:"
     endpoint = (
         arguments["endpoint_url"]
         or os.environ.get("AWS_ENDPOINT_URL_S3")
-        or os.environ.get("AWS_ENDPOINT_URL", "https:" if arguments["use_ssl"] else "http:")
+        or os.environ.get("AWS_ENDPOINT_URL", default_scheme)
     )
     overrides = dict(_table(options, "config_kwargs"))
     if _flag(options, "anon", default=False):
@@ -109,9 +110,10 @@ def _extra_arguments(options: Options, client: BaseClient) -> Options:
     extras = {"RequestPayer": "requester"} if _flag(options, "requester_pays", False) else {}
     for key, value in _table(options, "s3_additional_kwargs").items():
         name = _argument_called(key, client)
-        if value is not None:
-            extras[name] = value
-        if value is not None and name.startswith("SSECustomer"):  # we copy only our own objects
+        if value is None:
+            continue
+        extras[name] = value
+        if name.startswith("SSECustomer"):  # we copy only our own objects
             extras.setdefault(f"CopySource{name}", value)
     return extras
 
@@ -121,11 +123,12 @@ def _argument_called(key: str, client: BaseClient) -> str:
     model = client.meta.service_model
     shapes = [model.operation_model(each).input_shape for each in ("PutObject", "CopyObject")]
     names: dict[str, str] = {name.lower(): name for shape in shapes for name in shape.members}
-    if (name := names.get(key.lower())) is None:
+    name = names.get(key.lower())
+    if name is None:
         near = get_close_matches(key.lower(), names, n=1)
+        fix = f"Did you mean {names[near[0]]}?" if near else "Remove it."
         raise CheckpointError(
-            f"s3_additional_kwargs has {key}, which neither PutObject nor CopyObject takes."
-            + (f" Did you mean {names[near[0]]}?" if near else " Remove it.")
+            f"s3_additional_kwargs has {key}, which neither PutObject nor CopyObject takes. {fix}"
         )
     if name in _OUR_ARGUMENTS or name.startswith(("Checksum", "If", "CopySourceIf")):
         raise CheckpointError(
@@ -139,20 +142,25 @@ def _add_arguments(
     extras: Options, params: dict[str, Any], model: OperationModel, **_: object
 ) -> None:
     for name in extras.keys() & model.input_shape.members:
-        is_table = isinstance(extras[name], Mapping)  # Metadata, which has our own key too
-        params[name] = {**extras[name], **params.get(name, {})} if is_table else extras[name]
+        if isinstance(extras[name], Mapping):  # Metadata, which has our own key too
+            params[name] = {**extras[name], **params.get(name, {})}
+        else:
+            params[name] = extras[name]
 
 
 def _table(options: Options, name: str) -> Options:
-    if not isinstance(table := options.get(name) or {}, Mapping):
+    table = options.get(name) or {}
+    if not isinstance(table, Mapping):
         raise CheckpointError(f"{name} in storage_options must be a dict of keys and values.")
     return table
 
 
 def _flag(options: Options, name: str, default: bool) -> bool:
     """A variable gives text, and the text "false" must not count as true."""
-    if (value := options.get(name)) is None:
+    value = options.get(name)
+    if value is None:
         return default
-    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+    flag = _FLAGS.get(str(value).strip().lower())
+    if flag is None:
         raise CheckpointError(f"{name} in storage_options must be true or false, not {value!r}.")
     return flag

@@ -58,7 +58,9 @@ class S3Share:
     """
 
     def __init__(self, target: S3Object, ticket: S3Ticket, memory: Memory) -> None:
-        self._target, self._client, self._ticket = target, target.client, ticket
+        self._target = target
+        self._client = target.client
+        self._ticket = ticket
         self._address = {**target.address, "UploadId": ticket.upload_id}
         self._parts: dict[range, Part] = {}
         self._has_copies = False
@@ -70,10 +72,13 @@ class S3Share:
 
     def write(self, view: memoryview, offset: int) -> None:
         number, span = self._part_at(offset)
-        checksum, digest = checksum_of(view), xxhash.xxh3_128_digest(view)
+        checksum = checksum_of(view)
+        digest = xxhash.xxh3_128_digest(view)
 
         def send(has_checksum: bool) -> Part:
-            arguments = self._address | ({"ChecksumCRC32": checksum} if has_checksum else {})
+            arguments = dict(self._address)
+            if has_checksum:
+                arguments["ChecksumCRC32"] = checksum
             reply = self._client.retry(
                 lambda boto: boto.upload_part(**arguments, PartNumber=number, Body=_Body(view))
             )
@@ -86,7 +91,8 @@ class S3Share:
             part = self._reuse(offset, checksum) if is_unchanged else None
             if part is None and self._ticket.has_checksums:
                 part = self._client.trying(Feature.CHECKSUMS, send)
-            self._parts[span], self._hashes[offset] = part or send(False), digest
+            self._parts[span] = part or send(False)
+            self._hashes[offset] = digest
 
     def copy(self, offset: int) -> Part:
         """Fill the part at `offset` from the same range of `ticket.previous`, inside the store."""
@@ -104,12 +110,15 @@ class S3Share:
         return self._parts[span]
 
     def finish(self) -> S3Receipt:
-        ranges, parts = merge_ranges(self._parts), tuple(self._parts.values())
+        ranges = merge_ranges(self._parts)
+        parts = tuple(self._parts.values())
         return S3Receipt(self._ticket.upload_id, ranges, parts, self._has_copies)
 
     def _part_at(self, offset: int) -> tuple[int, range]:
-        index, part_size = offset // self._ticket.part_size, self._ticket.part_size
-        return index + 1, range(self._ticket.size)[index * part_size : (index + 1) * part_size]
+        part_size = self._ticket.part_size
+        index = offset // part_size
+        start = index * part_size
+        return index + 1, range(start, min(start + part_size, self._ticket.size))
 
     def _reuse(self, offset: int, checksum: str) -> Part | None:
         """Copy a part from the previous object, or return None if that fails."""
@@ -130,7 +139,8 @@ class _Body(io.RawIOBase):
     """
 
     def __init__(self, view: memoryview) -> None:
-        self._view, self._position = view, 0
+        self._view = view
+        self._position = 0
 
     def __len__(self) -> int:
         return len(self._view)
@@ -142,12 +152,15 @@ class _Body(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, len(self._view))[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: len(self._view)}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int | None = -1) -> memoryview:
-        data = self._view[self._position : 0 if size == 0 else None]
-        if size is not None and size > 0:
+        data = self._view[self._position :]
+        if size == 0:
+            data = data[:0]
+        elif size is not None and size > 0:
             data = data[: max(size, MIB)]
         self._position += len(data)
         return data

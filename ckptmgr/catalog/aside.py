@@ -2,18 +2,21 @@
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 from ckptmgr.catalog import names
 from ckptmgr.catalog.companions import Companions
-from ckptmgr.catalog.listing import Listing
-from ckptmgr.storage import Folder
+from ckptmgr.catalog.listing import Listing, file_sizes
+from ckptmgr.storage import Folder, Item
+from ckptmgr.threads import run_parallel
 
 DAMAGED = "damaged"
 SET_ASIDE = "set-aside"
 
-_NAME = re.compile(rf"({DAMAGED}|{SET_ASIDE})-[0-9]{{8}}T[0-9]{{6}}Z-[0-9a-f]{{4}}")
+_NAME = re.compile(rf"({DAMAGED}|{SET_ASIDE})-[0-9]{{8}}T.*")
 
 
 def label_of(subfolder: str) -> str | None:
@@ -64,3 +67,40 @@ class Aside:
         for file in files:
             for name in names.scores(self._companions.of(file)):
                 self._folder.move(name, self._name)
+
+
+class AsideSummary(NamedTuple):
+    """One such subfolder, as it was listed."""
+
+    name: str
+    label: str
+    folder: Folder
+    files: list[str]
+    """Its checkpoints, and then their companions."""
+    size: int
+    time: datetime | None
+    """When the newest of them was written."""
+
+    def delete(self) -> None:
+        """Delete those files, and then the subfolder unless somebody has put more into it."""
+        for name in self.files:  # in order, so that no checkpoint is left without its shards
+            self.folder.delete(name)
+        self.folder.remove_if_empty()
+
+
+def asides_in(folder: Folder, items: Mapping[str, Item]) -> list[AsideSummary]:
+    """Return such subfolders of a listed folder, in order of name."""
+    found = []
+
+    def measure(name: str, label: str) -> None:
+        subfolder = folder.subfolder(name)
+        inside = subfolder.items()
+        files = names.checkpoints_and_companions(file_sizes(inside))
+        size = sum(inside[each].size for each in files)
+        time = max(filter(None, (inside[each].time for each in files)), default=None)
+        found.append(AsideSummary(name, label, subfolder, files, size, time))
+
+    labels = {name: label_of(name) for name, item in items.items() if item.is_folder}
+    tasks = (partial(measure, name, label) for name, label in labels.items() if label)
+    run_parallel(tasks, folder.workers)
+    return sorted(found, key=lambda each: each.name)

@@ -140,3 +140,8 @@ def named(files: Iterable[str]) -> list[str]:
 def checkpoints(files: Collection[str]) -> list[str]:
     """Return the numbered checkpoints among `files` in rising order, and then the named ones."""
     return [*(file for _, file in numbered(files)), *named(files)]
+
+
+def checkpoints_and_companions(files: Collection[str]) -> list[str]:
+    """Return the checkpoints among `files`, and then the shards and score files."""
+    return [*checkpoints(files), *companions(files)]

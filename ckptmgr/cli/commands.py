@@ -81,14 +81,16 @@ def main() -> None:
     """
 
 
-@main.command(epilog=_examples("ls runs/first", "ls run --mirror s3://bucket/run --metric acc"))
+@main.command(
+    epilog=_examples("ls runs/first", "ls runs", "ls run --mirror s3://bucket/run --metric acc")
+)
 @click.argument("run")
 @_mirror
 @_metric
 @_mode
 @_json
 def ls(**arguments: object) -> None:
-    """List a run's checkpoints."""
+    """List a run's checkpoints, or the runs in a folder."""
     _run("listing", "ls", arguments)
 
 
@@ -122,7 +124,11 @@ def diff(**arguments: object) -> None:
     _run("diffing", "diff", arguments)
 
 
-@main.command(epilog=_examples("prune run --last 3 --best 1", "prune checkpoints.toml --yes"))
+@main.command(
+    epilog=_examples(
+        "prune run --last 3 --best 1", "prune checkpoints.toml --yes", "prune run --free damaged"
+    )
+)
 @click.argument("run")
 @click.option("--last", type=_count, help="Keep this many of the newest.")
 @click.option(
@@ -134,6 +140,13 @@ def diff(**arguments: object) -> None:
 @click.option("--pending", type=_count, help="Keep this many of the newest that have no score yet.")
 @_metric
 @_mode
+@click.option(
+    "--free",
+    metavar="NAME",
+    multiple=True,
+    help="Delete this subfolder of set-aside or damaged checkpoints. 'set-aside' and 'damaged' "
+    "stand for all of that kind.",
+)
 @click.option("--yes", is_flag=True, help="Delete. Without this, only show what would go.")
 @_json
 def prune(**arguments: object) -> None:

@@ -1,7 +1,7 @@
 """`ckptmgr cp`."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from ckptmgr.archive.copier import expected_crc, read_through
 from ckptmgr.archive.reader import ArchiveReader, damaged, read_archive
@@ -19,7 +19,7 @@ from ckptmgr.catalog.scores import put_small_file, read_scores
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, is_file, is_folder, source_of
 from ckptmgr.cli.verifying import checkpoints_at, require_sound
-from ckptmgr.errors import CheckpointError, ConflictError, NotFoundError, StorageError
+from ckptmgr.errors import CheckpointError, ConflictError, StorageError
 from ckptmgr.logs import warn
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent, protocol_of
@@ -28,40 +28,104 @@ from ckptmgr.storage import Folder, open_folder, open_parent, protocol_of
 _SEALS = (".pth", ".metadata", ".index.json", "trainer_state.json")
 
 
+class _Facts(NamedTuple):
+    """What one of our files says of itself. Another tool's file has neither."""
+
+    crc: int | None = None
+    """The CRC-32 that the whole file must have."""
+    shards: tuple[str, ...] = ()
+
+
+class _Contents(NamedTuple):
+    crc: int
+    size: int
+
+
 def cp(source: str, destination: str, best: Best | None) -> None:
     """Copy a file with its shards and scores, or a folder's files."""
     if source.endswith(".index.json"):
         raise CheckpointError(f"{source} only lists other files. Copy its folder.")
     config = source_of(source, best)
-    mirrors = [open_folder(config.mirror, config.storage_options)] if config.mirror else []
-    source, options = config.directory, config.storage_options
+    source = config.directory
+    options = config.storage_options
+    mirrors = [open_folder(config.mirror, options)] if config.mirror else []
     for location in checkpoints_at(source, options):
-        is_ours = is_file(location, options) and _facts(*open_parent(location, options))[0]
-        if not is_ours:  # ckptmgr's own files are checked as they are copied
+        if not _is_ours(location, options):  # ours are checked as they are copied
             require_sound(location, options, "Nothing was copied.")
-    if not is_file(source, options):
-        folder, target = open_folder(source, options), open_folder(destination, options)
-        if f"{target.url}/".startswith(f"{folder.url}/"):
-            raise CheckpointError(f"Cannot copy {folder.url} into itself.")
-        _require_one_run(scan(folder).values(), target)
-        _copy_folder(folder, target, options)
-        return _copy_scores(mirrors, target, scan(target).values() if mirrors else ())
-    folder, name = open_parent(source, options)
-    if is_folder(destination, options) or "." not in destination.rpartition("/")[2]:
-        target, new_name = open_folder(destination, options), name
+    if is_file(source, options):
+        _copy_one(source, destination, mirrors, options)
     else:
+        _copy_run(open_folder(source, options), open_folder(destination, options), mirrors)
+
+
+def _is_ours(location: str, options: Options) -> bool:
+    if not is_file(location, options):
+        return False
+    folder, name = open_parent(location, options)
+    return _facts(folder, name).crc is not None
+
+
+def _copy_one(source: str, destination: str, mirrors: list[Folder], options: Options) -> None:
+    folder, name = open_parent(source, options)
+    has_suffix = "." in destination.rpartition("/")[2]
+    if has_suffix and not is_folder(destination, options):
         target, new_name = open_parent(destination, options)
+    else:
+        target = open_folder(destination, options)
+        new_name = name
     if names.number_of(new_name) is not None:
         _require_one_run([describe(folder, name)], target)
     _copy_checkpoint(folder, name, target, new_name)
-    copies = read_entries(target, [CatalogEntry.unread(target, new_name, 0)])
-    return _copy_scores([folder, *mirrors], target, copies.values())
+    _copy_scores([folder, *mirrors], target, [new_name])
 
 
-def _copy_scores(folders: Iterable[Folder], target: Folder, copies: Iterable[CatalogEntry]) -> None:
+def _copy_run(folder: Folder, target: Folder, mirrors: list[Folder]) -> None:
+    if f"{target.url}/".startswith(f"{folder.url}/"):
+        raise CheckpointError(f"Cannot copy {folder.url} into itself.")
+    _require_one_run(scan(folder).values(), target)
+    _copy_folder(folder, target)
+    if mirrors:
+        _copy_scores(mirrors, target, names.checkpoints(target.file_names()))
+
+
+def _require_one_run(files: Iterable[CatalogEntry], target: Folder) -> None:
+    """Refuse to mix two runs, since a resume takes the highest N of either."""
+    ours = {file.run_id for file in files if file.run_id}
+    for file in scan(target).values():
+        if ours and file.number is not None and file.run_id and file.run_id not in ours:
+            raise ConflictError(f"{file.path} is another run's. Use another folder.")
+
+
+def _copy_folder(folder: Folder, target: Folder) -> None:
+    items = folder.items()
+    for name in sorted(name for name, item in items.items() if item.is_folder):
+        if name.startswith(f"{DAMAGED}-"):
+            url = folder.locate(name)
+            warn("damaged-not-copied", f"Leaving out {url}, which holds damaged files.")
+        else:
+            _copy_folder(folder.subfolder(name), target.subfolder(name))
+    files = {name for name, item in items.items() if name and not item.is_folder}
+    companions = names.companions(files)
+    wanted = [name for name in files if name not in companions and not name.endswith(".tmp")]
+    for name in sorted(wanted, key=_copy_order):
+        _copy_checkpoint(folder, name, target, name)
+    scored = {companions[name].file for name in names.scores(files)}
+    if scored:
+        _copy_scores([folder], target, {*names.checkpoints(files), *(scored & files)})
+
+
+def _copy_order(name: str) -> tuple[bool, int, str]:
+    number = names.number_of(name)
+    return name.endswith(_SEALS), -1 if number is None else number, name
+
+
+def _copy_scores(folders: Iterable[Folder], target: Folder, copies: Collection[str]) -> None:
     """Put the metrics that were added in `folders` beside the `copies` of their checkpoints."""
-    files = {file.write_id: file.name for file in copies if file.write_id}
-    for folder in (each for each in folders if files and protocol_of(each.url) != "http"):
+    entries = read_entries(target, [CatalogEntry.unread(target, name, 0) for name in copies])
+    files = {file.write_id: file.name for file in entries.values() if file.write_id}
+    for folder in folders:
+        if not files or protocol_of(folder.url) == "http":  # which has no listings
+            continue
         try:
             listed = names.scores(folder.sizes())
         except StorageError as error:  # reading a file takes fewer rights than listing its folder
@@ -72,72 +136,59 @@ def _copy_scores(folders: Iterable[Folder], target: Folder, copies: Iterable[Cat
                 put_small_file(target, key.name(files[key.write_id]), read_scores(folder, name))
 
 
-def _require_one_run(files: Iterable[CatalogEntry], target: Folder) -> None:
-    """Refuse to mix two runs, since a resume takes the highest N of either."""
-    ours = {file.run_id for file in files}
-    there = scan(target)
-    for _, name in names.numbered(there):
-        if there[name].run_id and there[name].run_id not in ours and any(ours):
-            raise ConflictError(f"{target.locate(name)} is another run's. Use another folder.")
-
-
-def _copy_folder(folder: Folder, target: Folder, options: Options) -> None:
-    items = folder.items()
-    for name in sorted(name for name, item in items.items() if item.is_folder):
-        if name.startswith(f"{DAMAGED}-"):
-            warn(
-                "damaged-not-copied",
-                f"Leaving out {folder.locate(name)}, which holds damaged files.",
-            )
-        else:
-            inner = open_folder(folder.locate(name), options)
-            _copy_folder(inner, open_folder(target.locate(name), options), options)
-    files = [name for name, item in items.items() if name and not item.is_folder]
-    numbers, shards = {name: number for number, name in names.numbered(files)}, names.shards(files)
-    scores = names.scores(files)
-    wanted = (n for n in files if n not in shards and n not in scores and not n.endswith(".tmp"))
-    for name in sorted(wanted, key=lambda n: (n.endswith(_SEALS), numbers.get(n, -1), n)):
-        _copy_checkpoint(folder, name, target, name)
-    if scores:
-        owners = {file for file, _ in names.companions(scores).values()} & {*files}
-        unread = (CatalogEntry.unread(target, n, 0) for n in {*names.checkpoints(files), *owners})
-        _copy_scores([folder], target, read_entries(target, unread).values())
-
-
 def _copy_checkpoint(folder: Folder, name: str, target: Folder, new_name: str) -> None:
-    crc, shards = _facts(folder, name)
-    is_new = not _holds(target, new_name)
-    size = 0
-    if not is_new:  # first, so that a refusal leaves no shards behind
-        size = _copy_file(folder, name, target, new_name, crc)
-    for shard in shards:
-        if (shard_crc := _facts(folder, shard)[0]) is None:
-            raise damaged(folder.locate(name), f"its shard {shard} is missing or cannot be read")
-        size += _copy_file(folder, shard, target, shard, shard_crc)
-    if is_new:
-        size += _copy_file(folder, name, target, new_name, crc)
-    verb = "Copied" if is_new else "Already there:"
+    facts = _facts(folder, name)
+    if target.size_of(new_name) is None:
+        verb = "Copied"
+        size = _copy_shards(folder, name, facts.shards, target)
+        size += _copy_file(folder, name, target, new_name, facts.crc)
+    else:  # it is compared first, so that a refusal leaves no shards behind
+        verb = "Already there:"
+        size = _copy_file(folder, name, target, new_name, facts.crc)
+        size += _copy_shards(folder, name, facts.shards, target)
     output.show(f"{verb} {target.locate(new_name)} ({output.size(size)})")
 
 
-def _facts(folder: Folder, name: str) -> tuple[int | None, list[str]]:
-    """Return the CRC-32 that a file of ours must have, and its shards."""
+def _copy_shards(folder: Folder, file: str, shards: Iterable[str], target: Folder) -> int:
+    size = 0
+    for shard in shards:
+        crc = _facts(folder, shard).crc
+        if crc is None:
+            raise damaged(folder.locate(file), f"its shard {shard} is missing or cannot be read")
+        size += _copy_file(folder, shard, target, shard, crc)
+    return size
 
-    def read(archive: ArchiveReader) -> tuple[int | None, list[str]]:
-        return expected_crc(archive), [*archive.metadata.shards] if archive.metadata else []
 
-    with suppress(CheckpointError):
+def _facts(folder: Folder, name: str) -> _Facts:
+    def read(archive: ArchiveReader) -> _Facts:
+        shards = tuple(archive.metadata.shards) if archive.metadata else ()
+        return _Facts(expected_crc(archive), shards)
+
+    try:
         return read_archive(folder, name, read)
-    return None, []
+    except CheckpointError:
+        return _Facts()
 
 
 def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: int | None) -> int:
+    """Copy a file unless it is there already, and return its size."""
     location = target.locate(new_name)
-    if _holds(target, new_name):
-        found, size = _read(target, new_name)
-        if found != (_read(folder, name)[0] if crc is None else crc):
+    if target.size_of(new_name) is not None:
+        there = _read(target, new_name)
+        expected = _read(folder, name).crc if crc is None else crc
+        if there.crc != expected:
             raise ConflictError(f"{location} exists and differs, so it was left as it is.")
-        return size
+        return there.size
+    sent = _send(folder, name, target, new_name, crc)
+    if _read(target, new_name) == sent:
+        return sent.size
+    if write_id_of(target, new_name) not in (None, write_id_of(folder, name)):
+        raise ConflictError(f"A job has just replaced {location}, which was left as it is.")
+    target.delete(new_name)
+    raise StorageError(f"{location} did not read back as it was written, and was deleted.")
+
+
+def _send(folder: Folder, name: str, target: Folder, new_name: str, crc: int | None) -> _Contents:
     with (
         folder.open(name) as file,
         target.create(new_name, file.size) as upload,
@@ -152,20 +203,10 @@ def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: in
         if crc not in (None, sent):
             raise damaged(folder.locate(name), "its bytes do not match its checksums")
         upload.commit(replace=False)
-    if _read(target, new_name)[0] != sent:
-        if write_id_of(target, new_name) not in (None, write_id_of(folder, name)):
-            raise ConflictError(f"A job has just replaced {location}, which was left as it is.")
-        target.delete(new_name)
-        raise StorageError(f"{location} did not read back as it was written, and was deleted.")
-    return file.size
+    return _Contents(sent, file.size)
 
 
-def _holds(folder: Folder, name: str) -> bool:
-    with suppress(NotFoundError), folder.open(name):
-        return True
-    return False
-
-
-def _read(folder: Folder, name: str) -> tuple[int, int]:
+def _read(folder: Folder, name: str) -> _Contents:
     with folder.open(name) as file, progress("Verifying", file.size) as advance:
-        return read_through(file, folder, lambda view, _: advance(len(view))), file.size
+        crc = read_through(file, folder, lambda view, _: advance(len(view)))
+    return _Contents(crc, file.size)

@@ -1,20 +1,25 @@
 """`ckptmgr ls`. It imports no torch."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 
+from rich.console import RenderableType
 from rich.text import Text
 
 from ckptmgr.catalog import names
+from ckptmgr.catalog.aside import asides_in
 from ckptmgr.catalog.foreign_names import other_checkpoints
+from ckptmgr.catalog.listing import CatalogEntry
+from ckptmgr.catalog.overview import RunSummary, runs_below
 from ckptmgr.cli import output
-from ckptmgr.cli.runs import Best, Options, config_of, folder_of, ranking_of, scan_run
-from ckptmgr.config.policy import Keep, Mode, ranked, score
-from ckptmgr.errors import NotFoundError
+from ckptmgr.cli.runs import Best, config_of, folder_of, ranking_of, scan_run
+from ckptmgr.config.policy import Keep, Mode, ranked
+from ckptmgr.errors import CheckpointError, NotFoundError
 from ckptmgr.logs import warn
-from ckptmgr.storage import open_folder
+from ckptmgr.storage import Folder, Item
 from ckptmgr.threads import run_parallel
 
 _BLOCKS = "▁▂▃▄▅▆▇█"
@@ -24,6 +29,8 @@ _MOST_METRICS = 6
 
 @dataclass
 class _Row:
+    """A checkpoint, a run or a subfolder. Its fields are the keys of `--json`."""
+
     name: str
     number: int | None
     path: str
@@ -34,90 +41,188 @@ class _Row:
     problem: str | None = None
 
 
+@dataclass
+class _RunRow(_Row):
+    metric: str | None = None
+    best: float | None = None
+
+
 def ls(run: str, mirror: str | None, metric: str | None, mode: Mode | None, as_json: bool) -> None:
-    """Print a run's checkpoints."""
+    """Print a run's checkpoints, or the runs in a folder."""
     config = config_of(run, mirror)
-    folder, options = folder_of(config), config.storage_options
-    items, (here, there) = folder.items(), scan_run(config)
+    folder = folder_of(config)
+    items = folder.items()
+    here, there = scan_run(config)
     files = there | here
     ranking = ranking_of(config, files.values(), Best(metric, mode))
-    keep = Keep(metric=ranking.metric, mode=ranking.mode or "min")
-    rows = []
-    for name in names.checkpoints(files):
-        file, number = files[name], names.number_of(name)
-        info = file.info(number or 0)
-        time = info.time or (items[name].time if name in items else None)
-        rows.append(row := _Row(name, number, file.path, info.size, time, info.metrics))
-        row.problem = file.problem
-        if name in there and file.write_id == there[name].write_id:
-            row.marks.append("mirrored" if name in here else "mirror only")
-        row.marks += ["sharded"] * bool(file.shards) + ["unreadable"] * bool(file.problem)
-    _mark_latest_and_best(rows, keep if ranking.mode else Keep())
-    others = [_Row(n, None, folder.locate(n), *items[n][:2]) for n in other_checkpoints(items)]
-    folders = (partial(_measure, row, options) for row in others if items[row.name].is_folder)
-    run_parallel(folders, folder.workers)
-    rows += others
+    checkpoints = [_row_of(name, here, there, items) for name in names.checkpoints(files)]
+    _mark_latest_and_best(checkpoints, ranking)
+    checkpoints += _foreign_rows(folder, items)
+    runs = []
+    if not names.numbered(files):
+        runs = [_run_row(each) for each in runs_below(folder, items, metric, mode)]
+    asides = [
+        _Row(each.name, None, each.folder.url, each.size, each.time, marks=[each.label])
+        for each in asides_in(folder, items)
+    ]
+    rows = [*checkpoints, *runs, *asides]
     if not rows:
         raise NotFoundError(f"{folder.url} holds no checkpoint, or does not exist.")
-    if metric and not any(metric in row.metrics for row in rows):
-        known = ", ".join(sorted({name for row in rows for name in row.metrics})) or "none"
-        raise NotFoundError(f"No checkpoint has the metric {metric!r}. They have {known}.")
+    if metric:
+        _require_metric(metric, checkpoints, runs)
     if as_json:
-        stamps = ({"time": row.time and row.time.isoformat()} for row in rows)
-        output.show_json([asdict(row) | stamp for row, stamp in zip(rows, stamps, strict=True)])
-    else:
-        _show(rows, keep)
-
-
-def _measure(row: _Row, options: Options) -> None:
-    files = [item for item in open_folder(row.path, options).items().values() if not item.is_folder]
-    row.size = sum(item.size for item in files)
-    row.time = max((item.time for item in files if item.time), default=None)
-
-
-def _mark_latest_and_best(rows: list[_Row], keep: Keep) -> None:
-    sound = {row.number: row for row in rows if row.number is not None and not row.problem}
-    for number in ranked(keep, {number: row.metrics for number, row in sound.items()})[:1]:
-        sound[number].marks.insert(0, "best")
-    if sound:
-        sound[max(sound)].marks.insert(0, "latest")
-
-
-def _show(rows: list[_Row], keep: Keep) -> None:
-    present = dict.fromkeys(name for row in rows for name in row.metrics)
-    metrics = sorted(present, key=lambda name: name != keep.metric)[:_MOST_METRICS]
-    cells = (
-        [
-            row.name if row.number is None else row.number,
-            _age(row.time),
-            output.size(row.size),
-            *(f"{row.metrics[name]:.5g}" if name in row.metrics else "" for name in metrics),
-            Text(", ".join(row.marks), "red" if row.problem else "green"),
-        ]
-        for row in rows
-    )
-    output.show(output.table([">N", ">age", ">size", *(f">{name}" for name in metrics), ""], cells))
-    for name in metrics[:1]:
-        scores = (score(Keep(metric=name), row.metrics) for row in rows if row.number is not None)
-        if len(values := [v for v in scores if v is not None and math.isfinite(v)]) > 1:
-            output.show("", f"{name}  {values[0]:.5g} {_sparkline(values)} {values[-1]:.5g}")
+        output.show_json([_as_data(row) for row in rows])
+        return
+    _show([_checkpoints_text(checkpoints, ranking.metric), _runs_text(runs), _asides_text(asides)])
     for row in rows:
         if row.problem:
             warn("unreadable-checkpoint", row.problem)
 
 
+def _row_of(
+    name: str,
+    here: Mapping[str, CatalogEntry],
+    there: Mapping[str, CatalogEntry],
+    items: Mapping[str, Item],
+) -> _Row:
+    file = here.get(name) or there[name]
+    info = file.info(file.number or 0)
+    marks = []
+    if name in there and file.write_id == there[name].write_id:
+        marks.append("mirrored" if name in here else "mirror only")
+    if file.shards:
+        marks.append("sharded")
+    if file.problem:
+        marks.append("unreadable")
+    time = info.time or items.get(name, Item()).time
+    return _Row(name, file.number, file.path, info.size, time, info.metrics, marks, file.problem)
+
+
+def _mark_latest_and_best(rows: list[_Row], ranking: Best) -> None:
+    sound = {row.number: row for row in rows if row.number is not None and not row.problem}
+    if ranking.mode:
+        rule = Keep(metric=ranking.metric, mode=ranking.mode)
+        order = ranked(rule, {number: row.metrics for number, row in sound.items()})
+        if order:
+            sound[order[0]].marks.insert(0, "best")
+    if sound:
+        sound[max(sound)].marks.insert(0, "latest")
+
+
+def _foreign_rows(folder: Folder, items: Mapping[str, Item]) -> list[_Row]:
+    """Return a row for each of other tools' checkpoints. One that is a folder is listed in turn."""
+    found = other_checkpoints(items)
+    rows = {}
+
+    def measure(name: str) -> None:
+        files = [items[name]]
+        if items[name].is_folder:
+            files = [item for item in folder.subfolder(name).items().values() if not item.is_folder]
+        size = sum(item.size for item in files)
+        time = max((item.time for item in files if item.time), default=None)
+        rows[name] = _Row(name, None, folder.locate(name), size, time)
+
+    run_parallel((partial(measure, name) for name in found), folder.workers)
+    return [rows[name] for name in found]
+
+
+def _run_row(run: RunSummary) -> _RunRow:
+    row = _RunRow(run.name, None, run.url, run.size, run.time, marks=["run"])
+    if run.newest:
+        row.number = run.newest.number
+        row.metrics = run.newest.metrics
+        row.problem = run.newest.problem
+    if run.best:
+        row.metric, row.best = run.best
+    return row
+
+
+def _require_metric(metric: str, checkpoints: Sequence[_Row], runs: Sequence[_RunRow]) -> None:
+    if any(run.best is not None for run in runs):
+        return
+    if any(metric in run.metrics for run in runs):
+        raise CheckpointError(
+            f"No run ranks by {metric!r}. Say whether low or high is best: --mode min or max."
+        )
+    known = {name for row in [*checkpoints, *runs] for name in row.metrics}
+    if metric not in known:
+        listed = ", ".join(sorted(known)) or "none"
+        raise NotFoundError(f"No checkpoint has the metric {metric!r}. They have {listed}.")
+
+
+def _as_data(row: _Row) -> dict[str, object]:
+    return asdict(row) | {"time": row.time.isoformat() if row.time else None}
+
+
+def _show(sections: list[list[RenderableType]]) -> None:
+    for position, section in enumerate(filter(None, sections)):
+        if position:
+            output.show("")
+        output.show(*section)
+
+
+def _checkpoints_text(rows: list[_Row], first_metric: str | None) -> list[RenderableType]:
+    if not rows:
+        return []
+    present = dict.fromkeys(name for row in rows for name in row.metrics)
+    metrics = sorted(present, key=lambda name: name != first_metric)[:_MOST_METRICS]
+    cells = (
+        [
+            row.name if row.number is None else row.number,
+            output.age(row.time),
+            output.size(row.size),
+            *(_figure(row.metrics.get(name)) for name in metrics),
+            Text(", ".join(row.marks), "red" if row.problem else "green"),
+        ]
+        for row in rows
+    )
+    table = output.table([">N", ">age", ">size", *(f">{name}" for name in metrics), ""], cells)
+    curve = _curve(rows, metrics[0]) if metrics else None
+    return [table, "", curve] if curve else [table]
+
+
+def _runs_text(rows: list[_RunRow]) -> list[RenderableType]:
+    if not rows:
+        return []
+    cells = (
+        [
+            row.name,
+            "" if row.number is None else row.number,
+            output.age(row.time),
+            output.size(row.size),
+            _figure(row.best),
+            Text("unreadable", "red") if row.problem else row.metric or "",
+        ]
+        for row in rows
+    )
+    return [output.table(["run", ">N", ">age", ">size", ">best", ""], cells)]
+
+
+def _asides_text(rows: list[_Row]) -> list[RenderableType]:
+    if not rows:
+        return []
+    cells = ([row.name, output.age(row.time), output.size(row.size)] for row in rows)
+    total = output.size(sum(row.size for row in rows))
+    advice = f"These take {total}. `ckptmgr prune RUN --free NAME` deletes one."
+    return [output.table(["subfolder", ">age", ">size"], cells), advice]
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.5g}"
+
+
+def _curve(rows: list[_Row], metric: str) -> str | None:
+    scores = [row.metrics.get(metric, math.nan) for row in rows if row.number is not None]
+    values = [score for score in scores if math.isfinite(score)]
+    if len(values) < 2:
+        return None
+    return f"{metric}  {_figure(values[0])} {_sparkline(values)} {_figure(values[-1])}"
+
+
 def _sparkline(values: list[float]) -> str:
     count = min(len(values), _MOST_POINTS)
-    points = [values[round(i * (len(values) - 1) / (count - 1))] / 2 for i in range(count)]
-    low, span = min(points), max(points) - min(points)  # of halves, so that it cannot overflow
-    return "".join(_BLOCKS[round((p - low) / span * 7) if span else 0] for p in points)
-
-
-def _age(time: datetime | None) -> str:
-    if time is None:
-        return ""
-    seconds = max((datetime.now(UTC) - time.astimezone(UTC)).total_seconds(), 0)
-    for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length_s:
-            return f"{seconds // length_s:.0f} {unit}"
-    return f"{seconds:.0f} s"
+    places = [round(i * (len(values) - 1) / (count - 1)) for i in range(count)]
+    points = [values[place] / 2 for place in places]  # halves, so that the span cannot overflow
+    low = min(points)
+    span = (max(points) - low) or 1
+    return "".join(_BLOCKS[round((point - low) / span * (len(_BLOCKS) - 1))] for point in points)

@@ -5,6 +5,7 @@ import logging
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from typing import Literal
 
 from rich.console import Console, RenderableType
@@ -59,6 +60,17 @@ def size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
+def age(time: datetime | None) -> str:
+    """Return how long ago a time was, in the largest unit of which there are two."""
+    if time is None:
+        return ""
+    seconds = max((datetime.now(UTC) - time.astimezone(UTC)).total_seconds(), 0)
+    for unit, length_s in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length_s:
+            return f"{seconds // length_s:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
 def counted(count: int, noun: str) -> str:
     """Return a count with its noun."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
@@ -68,10 +80,8 @@ class Warnings(logging.Handler):
     """Shows the library's log on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        show(
-            text(record.getMessage(), "yellow" if record.levelno > logging.INFO else ""),
-            stderr=True,
-        )
+        style = "yellow" if record.levelno > logging.INFO else ""
+        show(text(record.getMessage(), style), stderr=True)
 
 
 def _strict(value: object) -> object:

@@ -1,9 +1,12 @@
 """`ckptmgr prune`. It may run beside the job that saves there, and imports no torch."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 from ckptmgr.catalog import names
+from ckptmgr.catalog.aside import DAMAGED, SET_ASIDE, AsideSummary, asides_in
 from ckptmgr.catalog.history import History
 from ckptmgr.catalog.listing import (
     CatalogEntry,
@@ -18,7 +21,7 @@ from ckptmgr.cli.runs import Best, config_of, folder_of, ranking_of
 from ckptmgr.cli.verifying import check
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.config.policy import Keep, Mode
-from ckptmgr.errors import DamagedError, NotFoundError, StorageError
+from ckptmgr.errors import DamagedError, NotFoundError, StorageError, join_truncated
 from ckptmgr.storage import Folder, open_folder
 
 _MOST_PLANS = 20
@@ -63,13 +66,46 @@ def prune(
     pending: int | None,
     metric: str | None,
     mode: Mode | None,
+    free: tuple[str, ...],
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Print what retention keeps and why, and with `yes` delete the rest."""
+    """Print what is kept and why, and with `yes` delete the rest, and what is to `free`."""
     config = config_of(run)
+    folder = folder_of(config)
     asked = Asked(last, best, every, pending, metric, mode)
+    subfolders = _subfolders_named(folder, free) if free else []
+    has_rules = not free or any(option is not None for option in asked)
+    rows = _apply_rules(config, asked, yes) if has_rules else []
     if yes:
+        for subfolder in subfolders:
+            subfolder.delete()
+    if as_json:
+        freed = [{"path": each.folder.url, "size": each.size} for each in subfolders]
+        checkpoints = [asdict(row) for row in rows]
+        output.show_json({"deleted": yes, "checkpoints": checkpoints, "subfolders": freed})
+    else:
+        _show(rows, subfolders, folder.url, yes)
+
+
+def _subfolders_named(folder: Folder, wanted: Iterable[str]) -> list[AsideSummary]:
+    present = asides_in(folder, folder.items())
+    chosen: dict[str, AsideSummary] = {}
+    for given in wanted:
+        pattern = given.rstrip("/").rpartition("/")[2]  # as a shell completes it
+        found = [each for each in present if pattern == each.label or fnmatch(each.name, pattern)]
+        if not found and pattern.removesuffix("-*") not in (DAMAGED, SET_ASIDE):
+            listed = join_truncated(each.name for each in present) or "none"
+            raise NotFoundError(
+                f"{folder.url} has no subfolder {given} of set-aside or damaged checkpoints. "
+                f"It has {listed}."
+            )
+        chosen |= {each.name: each for each in found}
+    return [*chosen.values()]
+
+
+def _apply_rules(config: CheckpointConfig, asked: Asked, deletes: bool) -> list[_Row]:
+    if deletes:
         plan = _verified_plan(config, asked)
         gone = _delete(plan, config, asked)
     else:
@@ -78,12 +114,9 @@ def prune(
     rows = []
     for number, name in names.numbered(plan.files):
         info = plan.files[name].info(number)
-        reason = _why(plan, name, is_kept=name not in gone)
-        rows.append(_Row(number, info.path, info.size, name not in gone, reason))
-    if as_json:
-        output.show_json({"deleted": yes, "checkpoints": [asdict(row) for row in rows]})
-    else:
-        _show(rows, plan.history.folder.url, yes)
+        is_kept = name not in gone
+        rows.append(_Row(number, info.path, info.size, is_kept, _why(plan, name, is_kept)))
+    return rows
 
 
 def _plan(config: CheckpointConfig, asked: Asked) -> _Plan:
@@ -199,17 +232,23 @@ def _why(plan: _Plan, name: str, is_kept: bool) -> str:
     return ", ".join(failed)
 
 
-def _show(rows: list[_Row], url: str, has_deleted: bool) -> None:
+def _show(rows: list[_Row], subfolders: list[AsideSummary], url: str, has_deleted: bool) -> None:
     keeping = output.text("keep", "green")
     deleting = output.text("delete", "red")
-    cells = ([row.number, keeping if row.keep else deleting, row.reason] for row in rows)
     doomed = [row for row in rows if not row.keep]
-    total = output.size(sum(row.size for row in doomed))
-    summary = f"{output.counted(len(doomed), 'checkpoint')} in {url}, {total}"
-    output.show(output.table([">N", "", "why"], cells), "", _ending(summary, has_deleted))
-
-
-def _ending(summary: str, has_deleted: bool) -> str:
+    counts = []
+    if rows:
+        cells = ([row.number, keeping if row.keep else deleting, row.reason] for row in rows)
+        output.show(output.table([">N", "", "why"], cells), "")
+        counts.append(output.counted(len(doomed), "checkpoint"))
+    if subfolders:
+        lines = ([each.name, deleting, output.size(each.size)] for each in subfolders)
+        output.show(output.table(["", "", ">"], lines), "")
+    if subfolders or not rows:
+        counts.append(output.counted(len(subfolders), "subfolder"))
+    size = sum(row.size for row in doomed) + sum(each.size for each in subfolders)
+    summary = f"{' and '.join(counts)} in {url}, {output.size(size)}"
     if has_deleted:
-        return f"Deleted {summary}."
-    return f"Would delete {summary}. Add --yes to do it."
+        output.show(f"Deleted {summary}.")
+    else:
+        output.show(f"Would delete {summary}. Add --yes to do it.")

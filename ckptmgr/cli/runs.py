@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ckptmgr.catalog import names
 from ckptmgr.catalog.listing import CatalogEntry, best_of, ranking_for, scan
 from ckptmgr.catalog.scores import Scores
-from ckptmgr.catalog.tombstones import tombstones_in
+from ckptmgr.catalog.tombstones import Tombstone, tombstones_in
 from ckptmgr.config import policy
 from ckptmgr.config.files import PARSERS
 from ckptmgr.config.manager import CheckpointConfig, read_config
@@ -35,7 +35,10 @@ class Best(NamedTuple):
 def config_of(run: str, mirror: str | None = None) -> CheckpointConfig:
     """Read `run` if it is a config file. Otherwise return a config with it as the directory."""
     is_config = run.lower().endswith(tuple(PARSERS)) and not run.endswith(".index.json")
-    config = read_config(run if is_config and not os.path.isdir(run) else {"directory": run})
+    if is_config and not os.path.isdir(run):
+        config = read_config(run)
+    else:
+        config = read_config({"directory": run})
     return read_config(dict(config) | {"mirror": mirror}) if mirror else config
 
 
@@ -78,28 +81,41 @@ def scan_run(
     config: CheckpointConfig,
 ) -> tuple[dict[str, CatalogEntry], dict[str, CatalogEntry]]:
     """Return the checkpoints in a run's folder and in its mirror, with the scores from both."""
-    folder, scores = folder_of(config), Scores()
-    here, there = scan(folder, scores), {}
+    folder = folder_of(config)
+    scores = Scores()
+    here = scan(folder, scores)
+    there = {}
     if config.mirror:
         mirror = open_folder(config.mirror, config.storage_options)
         try:
             missed = tombstones_in(mirror.sizes()) - tombstones_in(folder.sizes())
-            for name in [name for name in here if any(t.supersedes(here[name]) for t in missed)]:
-                path = here.pop(name).path
-                warn(
-                    "superseded-checkpoint",
-                    f"Leaving out {path}, which a rollback or restart set aside.",
-                )
+            here = _without_superseded(here, missed)
             there = scan(mirror, scores)
         except StorageError as error:
             warn("mirror-left-out", f"Leaving out the mirror. {error}")
     return {name: file.scored(scores) for name, file in here.items()}, there
 
 
+def _without_superseded(
+    files: Mapping[str, CatalogEntry], tombstones: Collection[Tombstone]
+) -> dict[str, CatalogEntry]:
+    current = {}
+    for name, file in files.items():
+        if any(tombstone.supersedes(file) for tombstone in tombstones):
+            message = f"Leaving out {file.path}, which a rollback or restart set aside."
+            warn("superseded-checkpoint", message)
+        else:
+            current[name] = file
+    return current
+
+
 def files_of(config: CheckpointConfig) -> list[CatalogEntry]:
     """Return one copy of each of a run's numbered checkpoints, from its folder if that is sound."""
     here, there = scan_run(config)
-    files = there | here | {n: file for n, file in there.items() if here.get(n, file).problem}
+    files = dict(here)
+    for name, copy in there.items():
+        if name not in here or here[name].problem:
+            files[name] = copy
     return [files[name] for _, name in names.numbered(files)]
 
 
@@ -107,7 +123,9 @@ def ranking_of(config: CheckpointConfig, files: Collection[CatalogEntry], given:
     """Return the metric and mode that were `given`, or else the config's, or else the run's own."""
     metric = given.metric or config.ranking.metric
     rule = policy.ranking(config.keep, metric)
-    mode = given.mode or (rule.mode if metric and rule.metric == metric else None)
+    mode = given.mode
+    if mode is None and metric and rule.metric == metric:
+        mode = rule.mode
     return Best(*ranking_for((file.metadata for file in files), metric, mode))
 
 
@@ -119,11 +137,9 @@ def source_of(location: str, best: Best | None) -> CheckpointConfig:
     if is_file(config.directory, config.storage_options):
         raise CheckpointError(f"{location} is one checkpoint. With --best, name its run's folder.")
     files = files_of(config)
-    try:
-        path = best_of(files, *ranking_of(config, files, best), config.directory).path
-    except CheckpointError as error:
-        raise type(error)(str(error).replace("with mode", "with --mode")) from None
-    return config.model_copy(update={"directory": path})
+    metric, mode = ranking_of(config, files, best)
+    found = best_of(files, metric, mode, config.directory, mode_option="--mode")
+    return config.model_copy(update={"directory": found.path})
 
 
 @contextmanager
@@ -135,9 +151,9 @@ def one_checkpoint(location: str, best: Best | None = None) -> "Iterator[Checkpo
     from ckptmgr.formats.opening import WEIGHTS, open_checkpoint  # which imports torch
 
     config = source_of(location, best)
-    location, options = config.directory, config.storage_options
-    has_own = (
-        is_folder(location, options) and open_folder(location, options).items().keys() & WEIGHTS
-    )
+    location = config.directory
+    options = config.storage_options
+    inside = open_folder(location, options).items() if is_folder(location, options) else {}
+    has_own = not inside.keys().isdisjoint(WEIGHTS)
     with open_checkpoint(location, options, newest=not has_own) as source:
         yield source

@@ -159,6 +159,10 @@ class Folder(ABC):
         raise one_writer_only(self.url)
 
     @abstractmethod
+    def subfolder(self, name: str) -> "Folder":
+        """Return a folder inside this one, which shares its connections."""
+
+    @abstractmethod
     def items(self) -> dict[str, Item]:
         """Return its files and subfolders by name. Only a missing folder counts as empty."""
 

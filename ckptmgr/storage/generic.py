@@ -1,5 +1,6 @@
 """Any other fsspec filesystem: write under a temporary name, move, and check what arrived."""
 
+import copy
 import errno
 import inspect
 import posixpath
@@ -55,6 +56,12 @@ class GenericFolder(Folder):
     def path(self, *names: str) -> str:
         """Return a path as the filesystem spells it."""
         return posixpath.join(self._root, *names)
+
+    def subfolder(self, name: str) -> "GenericFolder":
+        inner = copy.copy(self)
+        inner.url = self.locate(name)
+        inner._root = self.path(name)
+        return inner
 
     def items(self) -> dict[str, Item]:
         with reporting("list", self.url):

@@ -51,7 +51,7 @@ class HttpFolder(Folder):
             "of a file, or use a path or another kind of store."
         )
 
-    items = create = delete = sweep = move = _refuse
+    subfolder = items = create = delete = sweep = move = _refuse
 
     def _current_copy(self, url: str) -> str:
         """Return the name of the URL's file in the cache, after a download if need be."""

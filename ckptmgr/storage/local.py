@@ -48,6 +48,9 @@ class LocalFolder(Folder):
     takes_many_writers = True
     needs_probe = True
 
+    def subfolder(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.locate(name))
+
     def items(self) -> dict[str, Item]:
         items = {}
         with reporting("list", self.url):

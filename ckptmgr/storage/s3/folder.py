@@ -33,18 +33,21 @@ class S3Folder(Folder):
     reuses_chunks = True
     takes_many_writers = True
 
-    def __init__(self, path: str, options: Options) -> None:
+    def __init__(self, path: str, options: Options, client: Client | None = None) -> None:
         self._bucket, _, prefix = path.rstrip("/").partition("/")
         if not self._bucket:
             raise CheckpointError(f"s3://{path} names no bucket. Use s3://bucket/folder.")
         super().__init__(f"s3://{path.rstrip('/')}")
         self._prefix = f"{prefix}/" if prefix else ""
-        self.client = Client(self.url, options, self.workers + 1)
+        self.client = client or Client(self.url, options, self.workers + 1)
         self._memory = Memory()
 
     def object(self, name: str) -> S3Object:
         """Return the object that holds a file."""
         return S3Object(self.client, self._bucket, self._prefix + name)
+
+    def subfolder(self, name: str) -> "S3Folder":
+        return S3Folder(f"{self._bucket}/{self._prefix}{name}", {}, self.client)
 
     def chunk_size(self, file_size: int) -> int:
         size = 8 * MIB

@@ -1,6 +1,7 @@
 """`save` and `load`: atomic, verified replacements for `torch.save` and `torch.load`."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ckptmgr import devices
@@ -11,11 +12,14 @@ from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.formats.torch_save import TYPES
-from ckptmgr.index.entries import Role
+from ckptmgr.index.entries import Role, index_of
 from ckptmgr.index.paths import KeyPath, show_path
+from ckptmgr.index.variants import Alike, join_indexes, require_whole
 from ckptmgr.logs import log
-from ckptmgr.saving.plan import Layout, plan_write
+from ckptmgr.saving.layout import Layout, chunk_bytes_for
+from ckptmgr.saving.plan import plan_write
 from ckptmgr.saving.share import Share
+from ckptmgr.saving.writer import FileWrite, NewFile
 from ckptmgr.serialization.indexing import build_index
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.pickling import pickle_tree
@@ -53,32 +57,36 @@ class Saving:
         def role(path: KeyPath, tensor: object) -> Role:
             return role_of(path[1:]) if role_of else Role.OTHER
 
-        tree, index, tensors = build_index({"obj": data}, role)
-        plans = plan_write([*index], [index], Layout(self._folder.chunk_size))
-        self._tail = {PICKLE: pickle_tree(tree["obj"], plans.keys)}
+        indexed = build_index({"obj": data}, role)
+        index = join_indexes([Alike(index_of(indexed.tensors, 0), range(1))])
+        require_whole(index)
+        plan = plan_write(index, Layout(), 0, chunk_bytes_for(index, self._folder.chunk_size))
+        keys = {entry: str(number) for number, (entry, _) in enumerate(plan.file.records)}
+        self._tail = {PICKLE: pickle_tree(indexed.tree["obj"], keys)}
         if notes:
             self._tail[TYPES] = pickle_tree(build_index(notes).tree, {})
-        devices.synchronize(tensors.values())
-        self._pool.use(devices.allocator_for(tensors.values()))
-        assert plans.ranks[0].file
-        self._size = plans.ranks[0].file.nbytes
-        self._share = Share(plans.ranks[0].file, tensors, self._pool, role_of is not None)
+        devices.synchronize(indexed.tensors.values())
+        self._pool.use(devices.allocator_for(indexed.tensors.values()))
+        self._share = Share(plan, indexed.tensors, self._pool)
+        self._is_guarded = role_of is not None
 
     def try_snapshot(self) -> bool:
         """Copy the tensors if host memory can hold them, and tell whether it could."""
-        if has_room := self._size <= self._pool.room():
-            self._share.snapshot()
-        else:
-            self._pool.clear()
+        has_room = self._share.snapshot_bytes <= self._pool.room()
+        if has_room:
+            self._share = self._share.snapshot()
+        self._pool.clear()
         return has_room
 
     def write(self) -> None:
         """Write the file, and atomically replace any earlier one."""
-        writer = self._share.writer()
-        writer.end_with(self._tail, self._metadata)
-        with self._folder.create(self._name, writer.size) as upload:
-            self._share.write(writer, upload.write, self._folder, writer.size)
-            upload.commit(replace=True)
+        file = NewFile(
+            tail=lambda: self._tail,
+            metadata=self._metadata,
+            create=partial(self._folder.create, self._name),
+            commit=lambda upload, _: upload.commit(replace=True),
+        )
+        FileWrite(self._share, self._folder, file, is_guarded=self._is_guarded).write_alone()
         self._share.release()
 
 

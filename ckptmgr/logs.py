@@ -1,6 +1,7 @@
 """The logger `ckptmgr`, and the warnings that it carries."""
 
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ckptmgr.secrets import mask_urls
@@ -21,6 +22,20 @@ class Notice(NamedTuple):
 
     code: str
     text: str
+
+
+class OnlyOnce:
+    """Logs each warning only the first time that it comes up."""
+
+    def __init__(self) -> None:
+        self._logged: set[Notice] = set()
+
+    def warn(self, notices: Iterable[Notice]) -> None:
+        """Log those of some warnings that are new."""
+        for notice in notices:
+            if notice not in self._logged:
+                self._logged.add(notice)
+                warn(*notice)
 
 
 def warn(code: str, text: str, *, exc_info: bool = False) -> None:

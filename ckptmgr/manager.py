@@ -21,16 +21,26 @@ from ckptmgr.config.policy import Every, Keep
 from ckptmgr.config.weights import InitFrom
 from ckptmgr.deploy import Artifact
 from ckptmgr.deploy.finish import Exporter
-from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed import Coordinator, is_distributed
+from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
+from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.loading.choice import ResumeSource
 from ckptmgr.loading.restore import check_names
 from ckptmgr.loading.resume import Options, Resume
 from ckptmgr.loading.rewind import set_aside
-from ckptmgr.objects.local import only_rank_0s
 from ckptmgr.objects.registry import Registry
-from ckptmgr.saving.saver import Request, Saver
-from ckptmgr.saving.schedule import Schedule
+from ckptmgr.objects.step_watch import StepWatch
+from ckptmgr.ranks.stale import Originals
+from ckptmgr.ranks.stored import only_rank_0s
+from ckptmgr.saving.assembly import Assembler
+from ckptmgr.saving.destination import Request
+from ckptmgr.saving.saver import Saver
+from ckptmgr.saving.staging import Staging
+from ckptmgr.schedule.ending import Progress, final_save
+from ckptmgr.schedule.schedule import Schedule
+from ckptmgr.schedule.signals import StopSignals
+from ckptmgr.schedule.stopping import Stopping
 from ckptmgr.stats import OnStats
 from ckptmgr.storage import Location
 from ckptmgr.weights.loading import initialize
@@ -61,7 +71,8 @@ class CheckpointManager:
         rank_state: Objects that differ by rank. The global random streams are always included.
         args: The run's settings. They are recorded with secrets masked, and never restored.
         keep: Which checkpoints to keep: one rule, or a list whose union is kept. By default, all.
-        every: When `maybe_save` saves. By default, only for a stop signal or a deadline.
+        every: When `maybe_save` saves. By default that is for a stop signal or a deadline, or if
+            there is neither, 30 minutes after the last save.
         async_save: Return from `save` once the state is copied, and write in the background.
         mirror: A second location that receives the checkpoints in the background.
         storage_options: Credentials and settings for the store. On S3 they have s3fs's names, such
@@ -90,6 +101,8 @@ class CheckpointManager:
         timeout: Seconds to wait for a rank that does not arrive; 1800 by default. A rank that is
             busy inside a call of the manager never times out.
     """
+
+    _FALLBACK_EVERY = Every(minutes=30)
 
     def __init__(
         self,
@@ -161,20 +174,49 @@ class CheckpointManager:
         )
         if not (on_stats is None or callable(on_stats)):
             raise CheckpointError(f"on_stats must be a function, not {on_stats!r}.")
-        folders, tracker = RunFolders(config, coordinator), Tracker()
-        self._config, self._registry, self._coordinator = config, registry, coordinator
-        self._folders, self._tracker, self._on_stats = folders, tracker, on_stats
+        folders = RunFolders(config, coordinator)
+        tracker = Tracker()
+        self._config = config
+        self._registry = registry
+        self._coordinator = coordinator
+        self._folders = folders
+        self._tracker = tracker
+        self._on_stats = on_stats
         self._exporter = config.export and Exporter(
             config.export, config.keep, folders, coordinator, model, model_ema
         )
-        self._saver = Saver(config, registry, coordinator, folders, tracker, on_stats)
-        self._stopping = self._saver.stopping
-        self._schedule = Schedule(config, coordinator, tracker, self._saver)
-        self._restore_signals = weakref.finalize(self, self._stopping.signals.restore)
+        self._links = Links()
+        self._frozen = FrozenBase(registry, config.skip_frozen)
+        self._originals = Originals(registry)
+        self._steps = StepWatch(registry)
+        self._staging = Staging(config, registry, coordinator, folders.history.folder)
+        assembler = Assembler(
+            registry, coordinator, self._frozen, self._originals, config.check_finite
+        )
+        self._saver = Saver(
+            config,
+            registry,
+            coordinator,
+            folders,
+            tracker,
+            assembler,
+            self._staging,
+            self._links,
+            on_stats,
+        )
+        signals = StopSignals(config.stop_signals)
+        self._stopping = Stopping(config, coordinator, folders, self._saver, signals)
+        self._schedule = Schedule(
+            config, coordinator, tracker, self._saver, self._stopping, self._FALLBACK_EVERY
+        )
+        self._restore_signals = weakref.finalize(self, signals.restore)
         self._stop_threads = weakref.finalize(self, self._schedule.stop)
         self._resumed_from: CheckpointInfo | None = None
+        self._last_save: Request | None = None
         self._closed = False
-        self._saver.staging.warm(may_block=False)
+        if is_distributed() and not solo:
+            self._originals.note()
+        self._staging.warm(may_block=False)
 
     @classmethod
     def from_config(
@@ -222,7 +264,7 @@ class CheckpointManager:
         """
         self._require_open()
         self._stopping.note_call()
-        return self._saver.save(Request(_check_number(n), metrics, name, mirror))
+        return self._save(Request(_check_number(n), metrics, name, mirror))
 
     def maybe_save(self, n: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
         """Save if `every`, a stop signal or the deadline says so, and return whether it did.
@@ -232,9 +274,11 @@ class CheckpointManager:
         self._require_open()
         self._stopping.note_call()
         number = _check_number(n)
-        if due := self._schedule.is_due(number, metrics):
-            self._saver.save(Request(number, metrics))
-        return due
+        is_due = self._schedule.is_due(number, metrics)
+        self._steps.note()
+        if is_due:
+            self._save(Request(number, metrics))
+        return is_due
 
     def resume(
         self,
@@ -331,21 +375,22 @@ class CheckpointManager:
         """End training: save the last N given to `maybe_save` if unsaved, wait, export and close.
 
         Return the artifacts by format. If it fails, the manager stays open, so the call can be
-        tried again. After a stop signal it only closes.
+        tried again. After a stop signal it exports nothing.
         """
-        if self._closed or self.should_stop or not (self._coordinator.joined or self._exporter):
+        if self._closed or not (self._coordinator.joined or self._exporter):
             self.close()
             return {}
-        with self._call("finish()"):
-            self._tracker.check_save(None)
-            self._saver.conclude_run(self._schedule.latest)
-            self._drain("finish()")
-        self._saver.staging.release()  # the model's copy needs the room
+        if self.should_stop:
+            if self._progress().is_unsaved:
+                self._save_what_is_left()
+            self.close()
+            return {}
+        self._save_what_is_left()
+        self._staging.release()  # the model's copy needs the room
         artifacts = self._exporter.export(self._tracker.position.number) if self._exporter else {}
-        if artifacts and (keys := self._saver.assembler.local_keys):
-            self._coordinator.warn(
-                "rank-0-weights", only_rank_0s("the model", [key for _, key in keys])
-            )
+        if artifacts and self._saver.local_keys:
+            text = only_rank_0s("the model", self._saver.local_keys)
+            self._coordinator.warn("rank-0-weights", text)
         self._release()
         return artifacts
 
@@ -363,7 +408,7 @@ class CheckpointManager:
         # The other ranks may never arrive, so this holds no phase with them.
         try:
             self._coordinator.hurry()
-            self._saver.background.wait()
+            self._saver.wait_alone()
         except Exception:  # it has been logged, and must not hide the error that is on its way
             if isinstance(error, SystemExit) and not error.code:
                 raise
@@ -388,6 +433,40 @@ class CheckpointManager:
                 self._saver.settle()
             yield
 
+    def _save(self, request: Request) -> str:
+        number, _, name, mirror = request
+        stopping = self._stopping
+        # A named save does not answer a stop: a requeued job would not resume it, and it may hold
+        # weights that were swapped in for the moment.
+        if name is not None:
+            with self._coordinator.call(f"save({number}, name={name!r})"):
+                location = self._saver.save(request, wants_to_stop=lambda: False)
+                stopping.note_save()
+            return location
+        with self._coordinator.call(f"save({number})"):
+            location = self._saver.save(request, stopping.is_pending)
+            stopping.note_save()
+            self._last_save = request
+            self._steps.note()
+            if stopping.is_asked():  # afterwards, so that a signal during the save counts too
+                if self._folders.mirror and not mirror:
+                    self._saver.save(request._replace(mirror=True), stopping.is_pending)
+                self._saver.settle()
+                stopping.complete()
+        return location
+
+    def _progress(self) -> Progress:
+        saved = self._tracker.position.number
+        return Progress(self._schedule.latest, self._last_save, saved, self._steps.has_moved())
+
+    def _save_what_is_left(self) -> None:
+        with self._call("finish()"):
+            self._tracker.check_save(None)
+            request = final_save(self._coordinator, self._folders, self._progress())
+            if request is not None:
+                self._save(request)
+            self._drain("finish()")
+
     def _drain(self, call: str) -> None:
         with self._coordinator.call(call):
             self._saver.settle()
@@ -407,23 +486,27 @@ class CheckpointManager:
 
     def _restore(self, options: Options) -> Resume:
         parts = self._registry, self._coordinator
-        self._saver.staging.release()  # the file needs the room
+        self._staging.release()  # the file needs the room
         resume = Resume(self._config, *parts, self._folders, self._tracker, options)
-        self._resumed_from = info = resume.restore(self._on_stats, self._saver.assembler.base)
+        self._resumed_from = info = resume.restore(self._on_stats, self._frozen)
         if info is None and (init := self._config.init_from):
             initialize(
                 init, self._folders.options_for(init.source), *parts, self._tracker, options.skip
             )
         self._schedule.start_from(info.number if info else None)
-        self._saver.staging.warm(may_block=True)
-        self._stopping.note_call(ended=True)
+        if self._coordinator.size > 1:
+            self._originals.note()
+        self._staging.warm(may_block=True)
+        self._stopping.note_return()
         return resume
 
     def _release(self) -> None:
         self._closed = True
         self._stop_threads()
         self._restore_signals()
-        self._saver.staging.release()
+        if not self._saver.is_busy:
+            self._links.close()
+        self._staging.release()
 
 
 def _check_number(n: int) -> int:

@@ -47,7 +47,7 @@ def test_a_snapshot_is_pinned_and_sees_work_on_a_side_stream(tmp_path):
     tensor.fill_(2)
     manager.wait()
     assert torch.load(path)["x"].unique().tolist() == [1]
-    assert torch.frombuffer(manager._saver.staging.pool().take(), dtype=torch.uint8).is_pinned()
+    assert torch.frombuffer(manager._staging.pool().take(), dtype=torch.uint8).is_pinned()
 
 
 @gpus(1)

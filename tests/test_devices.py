@@ -109,7 +109,7 @@ def test_another_accelerator_gets_plain_copies(tmp_path, scenario):
 @pytest.mark.parametrize(
     ("scenario", "waiter"),
     [
-        *[(save, waiter) for waiter in ("assemble", "_complete")],
+        *[(save, waiter) for waiter in ("_survey", "complete")],
         *[(resume, waiter) for waiter in ("_fill_live_tensors", "_stage", "running")],
         *[(save_frozen, waiter) for waiter in ("_tasks", "feed")],
     ],
@@ -162,7 +162,7 @@ def on_two_ranks(rank, root):
         counts[mode], saved = save_twice(mode, model := shard(linear()), **policy)
         assert_equal(saved, expected)
         assert torch.equal(model.weight.full_tensor(), expected["weight"])
-    _, saved = save_twice("deaf", shard(linear()), "step")
+    _, saved = save_twice("deaf", shard(linear()), "_pack")
     assert not torch.equal(saved["weight"], expected["weight"])
     frozen = shard(linear().requires_grad_(False))
     counts["frozen shards"], _ = save_twice("shards", frozen, skip_frozen="all")

@@ -12,8 +12,8 @@ from ckptmgr.config import policy
 from ckptmgr.config.policy import Mode, Retention
 from ckptmgr.errors import CheckpointError, DamagedError
 
-FORMAT_VERSION = 2
-"""The newest version that can be read. A file gets the lowest one that reads it correctly."""
+FORMAT_VERSION = 3
+"""The version of a manager's checkpoints, and the newest that can be read."""
 RECORD = "ckptmgr.json"
 
 

@@ -92,6 +92,7 @@ class ArchiveWriter:
     """Writes a file, or one writer's run of its chunks.
 
     The checksums are of the buffers, so they match the file even if the sources change meanwhile.
+    Chunks that lie wholly inside one record may come in any order among themselves.
 
     Args:
         places: The records that the chunks come filled with.
@@ -112,6 +113,7 @@ class ArchiveWriter:
         self._tail: list[bytes] = []
         self._directory = b""
         self._waiting: list[Chunk] = []
+        self._ahead: dict[int, dict[int, tuple[int, int]]] = {}
         self.crcs: PartialCrcs = {}
         self.size = span.start + len(span) * span.step
         """Where this writer's bytes end."""
@@ -180,16 +182,29 @@ class ArchiveWriter:
                 copy(piece, memoryview(self._tail[index - self._filled])[at : at + len(piece)])
             elif piece and self._check:
                 self._check(index, piece)
-            found[index] = crc32(piece), len(piece)
+            found[index] = at, crc32(piece), len(piece)
         previous.wait()  # a record's CRC runs on from the chunks before
-        for index, (crc, length) in found.items():
-            if before := self.crcs.get(index):
-                crc, length = crc32_combine(before[0], crc, length), before[1] + length
-            self.crcs[index] = crc, length
+        for index, (at, crc, length) in found.items():
+            if at or index in self._ahead:
+                self._extend_crc(index, at, crc, length)
+            else:
+                self.crcs[index] = crc, length
         if self._must_wait(chunk, self._places[min(found)]):
             return False
         self._stamp(chunk)
         return True
+
+    def _extend_crc(self, index: int, at: int, crc: int, length: int) -> None:
+        """Add a piece of a record to its CRC-32, once all the pieces before it have come."""
+        ahead = self._ahead.setdefault(index, {})
+        ahead[at] = crc, length
+        first = max(self._span.start - self._places[index].start, 0)
+        total, done = self.crcs.get(index, (0, 0))
+        while first + done in ahead:
+            crc, length = ahead.pop(first + done)
+            total = crc32_combine(total, crc, length)
+            done += length
+        self.crcs[index] = total, done
 
     def _must_wait(self, chunk: Chunk, first: Place) -> bool:
         """Tell whether a chunk, whose `first` record is given, is held back until `finish`.

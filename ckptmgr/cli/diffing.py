@@ -16,6 +16,7 @@ from ckptmgr.formats.recognizing import is_weights
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
+from ckptmgr.ranks.stored import values_by_rank
 from ckptmgr.serialization.lazy import is_tensor, read_each
 
 _BAR = 30
@@ -69,7 +70,10 @@ def _flat(source: CheckpointReader) -> dict[KeyPath, object]:
     for key, value in entries.items():
         if is_weights(value):
             entries[key] = {new: value[old] for old, new in keys.unwrapped(value).items()}
-    return dict(leaves(entries if data else source.tree))
+    flat = dict(leaves(entries if data else source.tree))
+    for path, value in values_by_rank(source.tree).items():
+        flat.update(leaves(value, path))
+    return flat
 
 
 def _is_comparable(a: Any, b: Any) -> bool:

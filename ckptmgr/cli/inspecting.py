@@ -11,15 +11,18 @@ from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, one_checkpoint
 from ckptmgr.cli.trees import brief, children, kind, label, leaves, shown, slices, tensors_of
 from ckptmgr.config.manager import CheckpointConfig
+from ckptmgr.errors import join_truncated
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import log
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
+from ckptmgr.ranks.stored import all_differing_names
 from ckptmgr.serialization.lazy import is_tensor, read_each
 
 _MOST_NUMBERED = 2
+_MOST_DIFFERING = 20
 
 
 class _Stats(NamedTuple):
@@ -45,6 +48,9 @@ def inspect(file: str, best: Best | None, stats: bool, show_all: bool, as_json: 
     lines = _Tree(figures, show_all).lines(source.tree, (), "")
     title = output.text(source.location, "bold") + output.text(f"  ({', '.join(facts)})")
     output.show(title, Text("\n").join(lines))
+    if differing := all_differing_names(source.tree):
+        most = len(differing) if show_all else _MOST_DIFFERING
+        output.show(f"These differ by rank: {join_truncated(differing, most)}")
     if source.unknown:
         log.warning("%s", not_imported(source.location, source.unknown, can_trust=False))
     return None
@@ -91,6 +97,7 @@ def _as_data(
         "size": source.size,
         "metadata": metadata or source.header,
         "unknown_classes": source.unknown,
+        "differs_by_rank": all_differing_names(source.tree),
         "tensors": tensors,
         "values": values,
     }

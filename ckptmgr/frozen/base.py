@@ -16,9 +16,9 @@ from ckptmgr.objects import digests
 from ckptmgr.objects.capture import Capture
 from ckptmgr.objects.digests import Hashes
 from ckptmgr.objects.fsdp import is_trainable
-from ckptmgr.objects.local import ignored_keys
 from ckptmgr.objects.module_state import bare_parameters, live_state
 from ckptmgr.objects.registry import Registry
+from ckptmgr.ranks.declared import ignored_keys
 
 SkipFrozen = bool | Literal["all"]
 

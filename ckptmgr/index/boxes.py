@@ -32,17 +32,30 @@ class Box(NamedTuple):
         ends = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
         return Box(starts, tuple(max(e - s, 0) for s, e in zip(starts, ends, strict=True)))
 
-    def slabs(self, itemsize: int, axis: int = 0) -> Iterator["Box"]:
+    def slabs(self, itemsize: int, most_bytes: int | None = None, axis: int = 0) -> Iterator["Box"]:
         """Cut it across its first axes into boxes of a bounded size, in row-major order."""
-        if (size := self.numel * itemsize) <= _SLAB_BYTES:
+        most_bytes = most_bytes or _SLAB_BYTES
+        size = self.numel * itemsize
+        if size <= most_bytes:
             yield self
             return
         rows = self.sizes[axis]
-        step = max(_SLAB_BYTES * rows // size, 1)
+        step = max(most_bytes * rows // size, 1)
         for row in range(0, rows, step):
-            offsets, sizes = [*self.offsets], [*self.sizes]
-            offsets[axis], sizes[axis] = offsets[axis] + row, min(step, rows - row)
-            yield from Box(tuple(offsets), tuple(sizes)).slabs(itemsize, axis + 1)
+            offsets = list(self.offsets)
+            offsets[axis] += row
+            sizes = list(self.sizes)
+            sizes[axis] = min(step, rows - row)
+            yield from Box(tuple(offsets), tuple(sizes)).slabs(itemsize, most_bytes, axis + 1)
+
+    def extent_in(self, shape: Sequence[int]) -> range:
+        """Return the positions from its first element to its last, in a row-major tensor."""
+        first = 0
+        last = 0
+        for length, offset, size in zip(shape, self.offsets, self.sizes, strict=True):
+            first = first * length + offset
+            last = last * length + offset + size - 1
+        return range(first, last + 1)
 
     def runs(self, start: int, end: int) -> Iterator["Box"]:
         """Yield the boxes that make up its elements from `start` to `end`, in row-major order."""

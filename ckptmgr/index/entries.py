@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ckptmgr.index.boxes import Box
+from ckptmgr.index.holders import Holders, Part
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.index.shards import part_of
 
 SMALL_BYTES = 16 << 10
 """Below this size, a tensor is not worth sharing out among the ranks."""
@@ -39,10 +40,18 @@ class TensorEntry(NamedTuple):
     views: tuple[object, ...] = ()
     is_unresolved: bool = False
     """Whether it is a conjugate or negative view, so that its memory does not hold its values."""
+    variant: int = 0
+    """Tells apart the different values that the ranks have for one entry."""
 
 
-TensorIndex = dict[TensorEntry, tuple[Box, ...] | None]
-"""A rank's entries, each with the boxes that it holds, or None for all. It has no live tensor."""
-
+TensorIndex = dict[TensorEntry, Part]
+"""A rank's entries, each with the part that it holds. It has no live tensor."""
+JobIndex = dict[TensorEntry, Holders]
+"""The entries that a checkpoint stores, each with the ranks that can supply it."""
 Tensors = dict[TensorEntry, torch.Tensor]
 """Each entry's live values."""
+
+
+def index_of(tensors: Tensors, rank: int) -> TensorIndex:
+    """Return what a rank holds of its own tensors."""
+    return {entry: part_of(tensor, rank) for entry, tensor in tensors.items()}

@@ -1,14 +1,20 @@
 """One form for every sharded tensor: its whole shape, and the shards that this rank holds."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeGuard
+from weakref import WeakKeyDictionary
 
 import torch
 
 from ckptmgr.index.boxes import Box
+from ckptmgr.index.holders import WHOLE, Cut, Grid, Part
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 """The types of nearly all tensors. To rule them out first is far faster than any other test."""
+
+
+_grids: WeakKeyDictionary[object, dict[object, Grid]] = WeakKeyDictionary()  # by mesh
 
 
 class Shard(NamedTuple):
@@ -37,6 +43,8 @@ class ShardedTensor(torch.Tensor):
     shards: list[Shard]
     span = 0
     """How many ranks it is laid out over, if it is a live one."""
+    grid: Grid | None = None
+    """The rule that its layout seems to follow. `part_of` checks that."""
 
     @classmethod
     def of(cls, shape: Sequence[int], dtype: torch.dtype, shards: Iterable[Shard] = ()) -> Self:
@@ -107,7 +115,38 @@ def as_sharded(tensor: Any) -> ShardedTensor:
         shards.append(Shard(Box(tuple(chunk.offsets), tuple(chunk.sizes)), values))
     sharded = ShardedTensor.of(tensor.shape, tensor.dtype, shards)
     sharded.span = tensor.device_mesh.size()
+    sharded.grid = _grid_of(tensor.device_mesh, tuple(tensor.placements))
     return sharded
+
+
+def part_of(tensor: torch.Tensor, rank: int) -> Part:
+    """Return what a rank holds of a tensor: as a rule, if one gives its box, or else as a list."""
+    if not is_sharded(tensor):
+        return WHOLE
+    sharded = as_sharded(tensor)
+    boxes = sharded.boxes()
+    if sharded.grid is not None:
+        box = sharded.grid.box_of(tuple(tensor.shape), rank)
+        expected = (box,) if box.numel else ()
+        if boxes == expected:
+            return sharded.grid
+    return boxes
+
+
+def _grid_of(mesh: Any, placements: tuple[Any, ...]) -> Grid:
+    """Return the rule of a DTensor whose mesh has evenly spaced ranks, as nearly all meshes do."""
+    known = _grids.setdefault(mesh, {})
+    if placements not in known:
+        axes: defaultdict[int, list[Cut]] = defaultdict(list)
+        # Under FSDP over tensor parallelism, the outer mesh's placement cuts last.
+        order = sorted(enumerate(placements), key=lambda each: hasattr(each[1], "split_factor"))
+        for mesh_axis, placement in order:
+            ranks = mesh.mesh.movedim(mesh_axis, -1).flatten()[:2].tolist()
+            if hasattr(placement, "dim") and mesh.size(mesh_axis) > 1:
+                axes[placement.dim].append(Cut(abs(ranks[1] - ranks[0]), mesh.size(mesh_axis)))
+        count = max(axes, default=-1) + 1
+        known[placements] = Grid(tuple(tuple(axes[axis]) for axis in range(count)))
+    return known[placements]
 
 
 def overlaps(

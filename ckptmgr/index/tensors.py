@@ -1,11 +1,8 @@
 """What can be saved of a tensor, and how to get at its bytes."""
 
 import ctypes
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
 
 import torch
-import xxhash
 
 from ckptmgr.index.shards import PLAIN_TENSORS, is_sharded
 
@@ -14,7 +11,6 @@ _view_of_address = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _READ_ONLY = 0x100
-_GRID = 256
 _PACKED = {torch.quint4x2, torch.quint2x4}
 
 
@@ -74,35 +70,3 @@ def host_bytes(tensor: torch.Tensor, size: int, at: int = 0) -> memoryview:
 def flat_view(tensor: torch.Tensor, length: int) -> torch.Tensor:
     """Return `length` elements of a tensor's storage, from its first element on."""
     return tensor.detach().as_strided((length,), (1,))
-
-
-def to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Return small flat tensors in host memory, with one copy for all of a device and dtype."""
-    groups: dict[object, list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype].append(index)
-    found: dict[int, torch.Tensor] = {}
-    for indices in groups.values():
-        joined = torch.cat(members := [tensors[index] for index in indices]).cpu()
-        found.update(zip(indices, joined.split([*map(len, members)]), strict=True))
-    return [found[index] for index in range(len(tensors))]
-
-
-def checksums(tensors: Iterable[torch.Tensor]) -> list[bytes]:
-    """Return a checksum of each dense tensor's bits, computed on its own device.
-
-    The bits are added up as integers, by the rows and by the columns of a grid, so that a value in
-    another place shows too.
-    """
-    sums = []
-    for tensor in tensors:
-        data = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        data = flat_view(data, data.numel()).view(torch.uint8)
-        data = data.clone() if data.storage_offset() % 8 else data
-        cut = len(data) // (8 * _GRID) * 8 * _GRID
-        if cut:
-            words = data[:cut].view(torch.int64)
-            totals = words.view(_GRID, -1).sum(1), words.view(-1, _GRID).sum(0)
-            data = torch.cat([*(total.view(torch.uint8) for total in totals), data[cut:]])
-        sums.append(data)
-    return [xxhash.xxh3_128_digest(host_bytes(data, len(data))) for data in to_host(sums)]

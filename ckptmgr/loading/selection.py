@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptmgr.errors import MismatchError, WorldSizeError, join_truncated
+from ckptmgr.logs import warn
 from ckptmgr.objects import stages
-from ckptmgr.objects.local import with_local
 from ckptmgr.objects.metadata import LOCAL, RankState, Saved
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, RNG, Registry
+from ckptmgr.ranks.own_values import with_own_values
 
 
 class RankStates(NamedTuple):
@@ -56,9 +57,11 @@ def select(
         if name not in skip and (name in about or data[key] is not None)
     }
     _check_world_size(registry, found, ranks, location, skip)
-    for name, local in ranks.own.get(LOCAL, {}).items():
-        if name in found:
-            found[name] = Saved(with_local(*found[name], local), found[name].metadata)
+    own = ranks.own if ranks.saved_by == ranks.world_size else None
+    found, notices = with_own_values(registry, found, own, location)
+    if ranks.rank == 0:
+        for notice in notices:
+            warn(*notice)
     for name in found.keys() & elsewhere.keys():
         found[name] = stages.own_part(registry.shared[name], found[name], elsewhere[name])
     state = ranks.own["state"]

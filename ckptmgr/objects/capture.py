@@ -14,7 +14,7 @@ from ckptmgr.objects.args import record_args
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handlers.base import Handler
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
-from ckptmgr.objects.metadata import LOCAL, ObjectMetadata, RankState
+from ckptmgr.objects.metadata import ObjectMetadata, RankState, Saved
 from ckptmgr.objects.module_state import bare_parameters
 from ckptmgr.objects.registry import EXTRAS, Registry
 from ckptmgr.serialization.indexing import Indexed, build_index
@@ -56,9 +56,11 @@ class Capture:
         self.partial = [name for name, handler in handlers if handler.is_partial]
         """The optimizers for which this rank holds only some parameters' state."""
 
-    def index(self, for_shards: bool) -> Indexed:
-        """Return the state with its tensors taken out. This rank's own is under its number."""
-        data = {**self.values, EXTRAS: {"about": self.about, "ranks": {self._rank: self.own}}}
+    def index(self, objects: Mapping[str, Saved], for_shards: bool) -> Indexed:
+        """Return the shared `objects` and this rank's own state, with their tensors taken out."""
+        data = {name: saved.value for name, saved in objects.items()}
+        about = {name: saved.metadata for name, saved in objects.items()}
+        data[EXTRAS] = {"about": about, "ranks": {self._rank: self.own}}
         if self._registry.args is not None and self._rank == 0:
             data["args"] = record_args(self._registry.args)
         return build_index(data, self._role, _may_shard if for_shards else None)
@@ -116,7 +118,6 @@ class Capture:
         return roles
 
     def _role(self, path: KeyPath, tensor: torch.Tensor) -> Role:
-        path = path[4:] if path[0] == EXTRAS and path[3:4] == (LOCAL,) else path
         name, inner = path[0], path[1:]
         if name in self.modules and inner:
             return self._parameter_roles[name].get(inner[0], Role.BUFFER)

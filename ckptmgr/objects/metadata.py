@@ -1,15 +1,16 @@
 """What a checkpoint records of each object, beside its value. The keys are part of the format."""
 
 from collections.abc import Mapping
-from typing import Any, Final, NamedTuple, TypedDict
+from typing import Any, Final, NamedTuple, NotRequired, TypedDict
 
 import torch
 
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.internals import Versions
 from ckptmgr.serialization.plain import Note
 
 LOCAL: Final = "local"
-"""The key of a rank's local values, and in an object's metadata, of their names."""
+"""In an object's metadata, the key of the values for which rank 0's cannot stand in."""
 
 Modes = Mapping[str, bool]
 """By prefix, `training` for the root and for each module that differs from its parent."""
@@ -24,6 +25,7 @@ ObjectMetadata = TypedDict(
         "types": list[Note],
         "settings": Mapping[str, object] | None,
         "sharded": bool,
+        "differs": list[KeyPath],
         "local": list[str],
         # A module
         "modes": Modes | None,
@@ -46,7 +48,8 @@ ObjectMetadata = TypedDict(
         "epoch": int,
         "drawn_from": object,
         "generators": list[torch.Tensor],
-        # A load adds these, and no file has them.
+        # A save or a load adds these, and no file has them.
+        "by_name": bool,
         "branch": tuple[int, object],
         "versions": Versions,
         "supplied": set[str],
@@ -63,9 +66,19 @@ class Saved(NamedTuple):
     metadata: ObjectMetadata
 
 
+class Changes(TypedDict):
+    """What turns an object's entry into one rank's own state. docs/format.md has the paths."""
+
+    values: list[tuple[KeyPath, object]]
+    keys: list[tuple[KeyPath, list[object]]]
+    types: NotRequired[list[Note]]
+
+
 class RankState(TypedDict, total=False):
-    """What a checkpoint has for one rank: its own objects, and its values of the local keys."""
+    """What a checkpoint has for one rank: its own objects, and its changes to the others."""
 
     state: dict[str, object]
     about: dict[str, ObjectMetadata]
+    changes: dict[str, Changes]
     local: dict[str, dict[str, object]]
+    """What format 2 has in place of `changes`."""

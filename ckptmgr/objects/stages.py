@@ -1,12 +1,7 @@
-"""Joins the state of ranks that hold different parts of one model, and splits it again.
-
-A pipeline stage has some of the model's keys and optimizer's parameters. A rank of a sharded
-optimizer has all the parameters, and the state of some.
-"""
+"""Picks a pipeline stage's part out of a checkpoint that has the whole model."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import count
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import xxhash
@@ -15,9 +10,7 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.objects.handlers.base import Handler
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
-from ckptmgr.objects.internals import versions_of, with_versions
-from ckptmgr.objects.local import numbered
-from ckptmgr.objects.metadata import LOCAL, ObjectMetadata, Saved
+from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.registry import Registry
 from ckptmgr.serialization.plain import Note
 
@@ -43,12 +36,6 @@ def key_digests(members: Mapping[str, Iterable[object]]) -> dict[str, bytes]:
     return {name: xxhash.xxh3_64_digest(repr([*each]).encode()) for name, each in members.items()}
 
 
-def staged(digests: Mapping[int, Mapping[str, bytes]]) -> list[str]:
-    """Return the objects whose keys or parameters on some rank differ from rank 0's."""
-    first = digests[0]
-    return [*{n: 0 for each in digests.values() for n in each if each[n] != first.get(n)}]
-
-
 def differ(digests: Mapping[int, Mapping[str, bytes]]) -> bool:
     """Tell whether the ranks have different objects, or different members of one."""
     return any(each != digests[0] for each in digests.values())
@@ -67,36 +54,6 @@ def _union(members: Mapping[int, Members]) -> dict[str, set[str | None]]:
     for name, some in (item for each in members.values() for item in each.items()):
         joined.setdefault(name, set()).update(some)
     return joined
-
-
-def keyed_by_name(saved: Saved) -> Saved:
-    """Return an optimizer's state by the names of its parameters, which hold across stages."""
-    value, metadata = saved
-    names = {number: name or number for name, number in numbered(value, metadata)}
-    state = {names[number]: each for number, each in value["state"].items()}
-    notes = _moved(metadata["types"], "state", names)
-    return Saved({**value, "state": state}, {**metadata, "types": notes})
-
-
-def join(parts: Sequence[Saved], is_staged: bool) -> Saved:
-    """Return one object's state from every rank's. Where two have a key, the first counts."""
-    value, metadata = parts[0].value, parts[0].metadata.copy()
-    if not isinstance(value, dict):
-        return parts[0]
-    value, notes = _first_wins([part.value for part in parts]), [p.metadata["types"] for p in parts]
-    if frozen := [part.metadata["frozen"] for part in parts if "frozen" in part.metadata]:
-        metadata["frozen"] = _first_wins(frozen)
-    if local := {key for part in parts for key in part.metadata.get(LOCAL, ())}:
-        metadata[LOCAL] = sorted(local)
-    if "names" in metadata:
-        value["state"] = _first_wins([part.value["state"] for part in parts])
-        if is_staged:
-            notes = _join_groups(parts, value, metadata)
-        value["state"] = dict(sorted(value["state"].items()))
-    elif versions := [each for part in parts if (each := versions_of(part.value))]:
-        value = with_versions(value, _first_wins(versions))
-    metadata["types"] = [*_first_wins([{note[:2]: note for note in n} for n in notes]).values()]
-    return Saved(value, metadata)
 
 
 def own_part(handler: Handler, saved: Saved, others: Collection[object]) -> Saved:
@@ -134,49 +91,6 @@ def own_part(handler: Handler, saved: Saved, others: Collection[object]) -> Save
     if [at for at, _ in picks] != [*range(last + 1)]:  # the recorded settings are rank 0's
         changes["settings"] = None
     return Saved({**value, "state": state, "param_groups": groups}, metadata | changes)
-
-
-def _join_groups(parts: Sequence[Saved], value: Any, metadata: ObjectMetadata) -> list[list[Note]]:
-    """Join the stages' groups that have the same position and options, and number the state."""
-    joined: dict[tuple[int, str], tuple[dict[str, object], dict[object, tuple[Any, ...]]]] = {}
-    homes = []
-    for part, about in parts:
-        homes.append(list[tuple[int, str]]())
-        for at, group in enumerate(part["param_groups"]):
-            options = {k: v for k, v in group.items() if k not in _PER_PARAMETER}
-            homes[-1].append(home := (at, repr(options)))
-            labels = group.get("param_names") or about["names"][at]
-            rows = zip(
-                about["names"][at], about["dtypes"][at], labels, group["params"], strict=True
-            )
-            members = joined.setdefault(home, (group, {}))[1]
-            members.update((row[0] or row[3], row) for row in rows)
-    keys = dict.fromkeys(key for _, members in joined.values() for key in members)
-    numbers = dict(zip(keys, count()))
-    value["param_groups"], metadata["names"], metadata["dtypes"] = [], [], []
-    for group, members in joined.values():
-        lists = {"params": [numbers[key] for key in members]}
-        lists |= {"param_names": [r[2] for r in members.values()]} if "param_names" in group else {}
-        value["param_groups"].append(group | lists)
-        metadata["names"].append([row[0] for row in members.values()])
-        metadata["dtypes"].append([row[1] for row in members.values()])
-    value["state"] = {numbers[key]: each for key, each in value["state"].items()}
-    positions = dict(zip(joined, count()))
-    return [
-        _moved(
-            _moved(about["types"], "state", numbers),
-            "param_groups",
-            {at: positions[home] for at, home in enumerate(own)},
-        )
-        for (_, about), own in zip(parts, homes, strict=True)
-    ]
-
-
-def _first_wins(mappings: Sequence[Any]) -> Any:
-    result = mappings[0].copy()
-    for mapping in mappings[1:]:
-        result.update({key: item for key, item in mapping.items() if key not in result})
-    return result
 
 
 def _moved(notes: Iterable[Note], under: str, keys: Mapping[Any, object]) -> list[Note]:

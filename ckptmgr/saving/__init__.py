@@ -1,1 +1,1 @@
-"""When to save, and how captured state reaches storage."""
+"""How captured state reaches storage."""

@@ -1,273 +1,203 @@
-"""The two phases of a save that put every rank's state together, and give each rank its plan."""
+"""The two phases of a save that put every rank's state together as one checkpoint."""
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
-import xxhash
-
 from ckptmgr import devices
-from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.archive.reader import PICKLE
-from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import CheckpointError
+from ckptmgr.distributed.phases import Phase, Result
 from ckptmgr.formats.shards import commit_records
 from ckptmgr.frozen.base import FrozenBase
-from ckptmgr.index.entries import SMALL_BYTES, TensorEntry, TensorIndex
-from ckptmgr.index.paths import show_path
+from ckptmgr.index.entries import JobIndex, TensorEntry, TensorIndex, Tensors
 from ckptmgr.index.shards import held_by
-from ckptmgr.index.tensors import compact_on_host, host_bytes
-from ckptmgr.logs import log
-from ckptmgr.objects import local, stages
+from ckptmgr.logs import Notice
 from ckptmgr.objects.capture import Capture
-from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, Registry
-from ckptmgr.saving.plan import Layout, WritePlan, WritePlans, plan_write
-from ckptmgr.saving.replicas import Fingerprints, Replica, compare, take_fingerprints
-from ckptmgr.serialization.indexing import Indexed, entries_in
+from ckptmgr.ranks.comparison import Compared, Comparison
+from ckptmgr.ranks.reports import Report, Requests, Summary, digest_of, requests_for
+from ckptmgr.ranks.stale import Originals
+from ckptmgr.ranks.view import RankView
+from ckptmgr.saving.finite import check_finite
+from ckptmgr.saving.layout import ChunkSize, Layout, chunk_bytes_for, main_entries, stored_shards
 from ckptmgr.serialization.pickling import pickle_tree
 
 Tail = Callable[[], Mapping[str, bytes]]
 """Returns the records that follow the tensors. It uses no live object, so any thread may run it."""
 
 
-class Assembly(NamedTuple):
+@dataclass(frozen=True)
+class Assembly:
     """What one rank needs in order to write its share of a checkpoint."""
 
-    plan: WritePlan
-    is_new_plan: bool
-    tensors: dict[TensorEntry, torch.Tensor]
-    fits_memory: bool
-    """Whether every rank has the room for a snapshot."""
+    index: JobIndex
+    """It is the same object as in the last save, unless it has changed."""
+    chunk_bytes: int
+    tensors: Tensors
     tail: Tail | None
-    format: int
+    """Only a leader has one."""
+    notices: list[Notice]
+    local_keys: list[str]
+    """On rank 0, the model's keys whose values on the other ranks are needed too."""
 
 
-class _Digests(NamedTuple):
-    keys: dict[str, bytes]
-    ignored: dict[local.LocalKey, bytes]
-    fingerprints: bytes
+class _Surveyed(NamedTuple):
+    """One rank's state, and what the ranks will know of each other once the phase has ended."""
+
+    view: RankView
+    measured: dict[TensorEntry, bytes]
+    requests: Result[Requests]
+    summaries: Result[dict[int, Summary]]
 
 
-class _Findings(NamedTuple):
-    staged: list[str]
-    local: dict[local.LocalKey, int]
-    are_alike: bool
+@dataclass(frozen=True)
+class _Joined:
+    """What rank 0 tells a rank once it has compared them all."""
 
-
-class _Offer(NamedTuple):
-    entries: TensorIndex | None
-    """None if rank 0 has them from the last save."""
-    fingerprints: Fingerprints | None
-    joined: dict[str, Saved]
-    own: object
-    small: dict[TensorEntry, bytes]
-    room_bytes: float
-
-
-class _Assignment(NamedTuple):
-    plan: WritePlan | None
-    """None if the last save's plan still applies."""
-    fits_memory: bool
-    tail: Tail | None
-    format: int
-
-
-class _Planned(NamedTuple):
-    indexes: list[TensorIndex]
-    entries: list[TensorEntry]
-    agreed: set[Replica]
-    plans: WritePlans
+    index: JobIndex | None
+    """None if it is that of the last save."""
+    chunk_bytes: int
+    tail: Tail | None = None
+    notice: Notice | None = None
+    local_keys: tuple[str, ...] = ()
 
 
 class Assembler:
-    """Captures and plans each save. It reuses the last plan while no rank's index changes."""
+    """Captures each save on every rank, and has rank 0 join them."""
 
-    def __init__(self, config: CheckpointConfig, registry: Registry, coordinator: Coordinator):
-        self._config, self._registry, self._coordinator = config, registry, coordinator
-        self._last: tuple[TensorIndex, WritePlan] | None = None
-        self._planned: _Planned | None = None
-        self.base = FrozenBase(registry, config.skip_frozen)
-        self._warned: set[str] = set()
-        self.local_keys: dict[local.LocalKey, int] = {}
-        """What differed by rank in the last save."""
+    def __init__(
+        self,
+        registry: Registry,
+        coordinator: Coordinator,
+        frozen: FrozenBase,
+        originals: Originals,
+        check_finite: bool,
+    ) -> None:
+        self._registry = registry
+        self._coordinator = coordinator
+        self._frozen = frozen
+        self._originals = originals
+        self._check_finite = check_finite
+        self._comparison = Comparison()
+        self._own_index: tuple[TensorIndex, bytes] | None = None
+        self._job_index: JobIndex | None = None
 
-    def warn_once(self, message: str) -> None:
-        """Log a warning, unless an earlier save has."""
-        if message not in self._warned:
-            self._warned.add(message)
-            log.warning("%s", message)
-
-    def assemble(self, number: int, layout: Layout, pool: BufferPool) -> Assembly:
-        """Capture the state on every rank, and plan checkpoint N=`number`."""
-        coordinator, is_sharded = self._coordinator, layout.mode == "sharded"
-        is_main, is_shared_out = coordinator.rank == 0, layout.mode != "main"
+    def assemble(self, number: int, layout: Layout, chunk_size: ChunkSize) -> Assembly:
+        """Capture the state on every rank, and lay out checkpoint N=`number`."""
+        coordinator = self._coordinator
         # On every rank, since a `state_dict` may need the others to take part.
         with coordinator.phase("capture", has_collectives=True) as phase:
             self._registry.refresh()
             capture = Capture(self._registry, coordinator.rank)
-            self.base.leave_out(capture)
-            survey = self.base.survey(phase, capture)
-            indexed = capture.index(is_sharded)
-            held = held_by(indexed.tensors.values())
-            devices.synchronize(held)
-            pool.use(devices.allocator_for(held))
-            for message in capture.warnings() if is_main else ():
-                self.warn_once(message)
-            prints, digests = None, None
-            if coordinator.size > 1:
-                prints = take_fingerprints(indexed.tensors, coordinator.size, is_shared_out)
-                digests = self._digests(capture, prints)
-            findings = phase.reduce(digests, _findings)
-        staged, self.local_keys, are_alike = findings.value
-        (last, planned), self._last, self._planned = (self._last, self._planned), None, None
-        with coordinator.phase("plan") as phase:
-            if self.base.record(survey) or staged or self.local_keys:
-                are_alike = False
-                self.base.leave_out(capture)
-                self._rearrange(capture, staged)
-                indexed = capture.index(is_sharded)
-                prints = take_fingerprints(indexed.tensors, coordinator.size, is_shared_out)
-            sharers = coordinator.ranks_on_host if layout.mode in ("all", "sharded") else 1
-            offer = _Offer(
-                None if last and last[0] == indexed.entries else indexed.entries,
-                prints if is_main or not are_alike else None,
-                *self._sent(indexed, [*dict.fromkeys([*staged, *capture.partial])]),
-                pool.room(sharers) if self._config.async_save else 0,
+            self._frozen.leave_out(capture)
+            frozen = self._frozen.survey(phase, capture)
+            notices = (
+                [Notice("will-not-resume", t) for t in capture.warnings()]
+                if coordinator.rank == 0
+                else []
             )
-            assign = partial(self._assign, number, layout, indexed, staged, planned)
-            assignment = phase.scatter(offer, assign)
-        new_plan, *rest = assignment.value
-        plan = new_plan or (last and last[1])
-        assert plan
-        self._last = indexed.entries, plan
-        return Assembly(plan, new_plan is not None, indexed.tensors, *rest)  # type: ignore[arg-type]
+            surveyed = self._survey(phase, capture, layout)
+        if self._frozen.record(frozen):
+            with coordinator.phase("capture again") as phase:
+                self._frozen.leave_out(capture)
+                surveyed = self._survey(phase, capture, layout)
 
-    def _digests(self, capture: Capture, prints: Fingerprints) -> _Digests:
-        members: dict[str, Iterable[object]] = dict.fromkeys(capture.values, ())
-        members |= {
-            n: [*capture.values[n], *capture.about[n].get("frozen", ())] for n in capture.modules
-        }
-        members |= {name: capture.about[name].get("names", []) for name in capture.optimizers}
-        averages = [*filter(self._registry.is_average, capture.modules)]
-        ignored = local.local_digests(capture.modules, capture.values, capture.about, averages)
-        digest = xxhash.xxh3_128_digest(repr([[*each.items()] for each in prints[:2]]).encode())
-        return _Digests(stages.key_digests(members), ignored, digest)
+        last = self._job_index
+        self._job_index = None
+        with coordinator.phase("plan") as phase:
+            view = surveyed.view
+            report = view.report(surveyed.requests.value, surveyed.measured, self._originals)
+            has_last = last is not None
+            join = partial(self._join, number, layout, chunk_size, surveyed, last)
+            replies = phase.scatter((report, has_last), join)
+        joined = replies.value
+        self._job_index = last if joined.index is None else joined.index
+        assert self._job_index is not None
+        if joined.notice is not None:
+            notices.append(joined.notice)
+        return Assembly(
+            self._job_index,
+            joined.chunk_bytes,
+            view.tensors,
+            joined.tail,
+            notices,
+            [*joined.local_keys],
+        )
 
-    def _rearrange(self, capture: Capture, staged: list[str]) -> None:
-        values, about = capture.values, capture.about
-        if own := local.set_apart(self.local_keys, values, about, self._coordinator.rank):
-            capture.own[LOCAL] = own
-        for name in capture.optimizers:
-            if name in staged:
-                local.require_plain_layout(name, values[name])
-                values[name], about[name] = stages.keyed_by_name(Saved(values[name], about[name]))
+    def _survey(self, phase: Phase, capture: Capture, layout: Layout) -> _Surveyed:
+        coordinator = self._coordinator
+        for_shards = layout.mode == "sharded"
+        view = RankView(capture, self._registry, coordinator.rank, coordinator.size, for_shards)
+        devices.synchronize(held_by(view.tensors.values()))
+        threads = max((os.cpu_count() or 1) // coordinator.ranks_on_host, 1)
+        measured = view.measure(threads)
+        summary = view.summary(measured, self._digest_of(view.index))
+        ask = partial(requests_for, known_indexes=self._comparison.known_indexes())
+        return _Surveyed(view, measured, phase.reduce(summary, ask), phase.gather(summary))
 
-    def _sent(
-        self, indexed: Indexed, names: list[str]
-    ) -> tuple[dict[str, Saved], object, dict[TensorEntry, bytes]]:
-        """Return the parts of this rank's tree that rank 0 lacks, and their small tensors."""
-        tree, rank = indexed.tree, self._coordinator.rank
-        joined = {n: Saved(tree[n], tree[EXTRAS]["about"][n]) for n in names if n in tree}
-        own, small = tree[EXTRAS]["ranks"][rank], {}
-        for entry in entries_in([[*map(tuple, joined.values())], own]) if rank else ():
-            if entry.nbytes < SMALL_BYTES and indexed.entries[entry] is None:
-                values = compact_on_host(indexed.tensors[entry])
-                small[entry] = bytes(host_bytes(values, entry.nbytes))
-        return joined, own, small
+    def _digest_of(self, index: TensorIndex) -> bytes:
+        if self._own_index is None or [*index.items()] != [*self._own_index[0].items()]:
+            is_alone = self._coordinator.size == 1
+            self._own_index = index, secrets.token_bytes() if is_alone else digest_of(index)
+        return self._own_index[1]
 
-    def _assign(
+    def _join(
         self,
         number: int,
         layout: Layout,
-        indexed: Indexed,
-        staged: list[str],
-        last: _Planned | None,
-        offers: dict[int, _Offer],
-    ) -> list[_Assignment]:
-        """On rank 0, join the ranks' trees, and plan the write unless the last plan serves."""
-        entries = dict.fromkeys(indexed.entries)
-        for offer in [*offers.values()][1:]:
-            entries |= dict.fromkeys(entries_in([[*map(tuple, offer.joined.values())], offer.own]))
-            for entry in offer.small.keys() - indexed.tensors.keys():
-                values = memoryview(bytearray(offer.small[entry]))
-                indexed.tensors[entry] = devices.tensor_over(values, entry.shape, entry.dtype)
-        agreed, warning = compare({r: o.fingerprints for r, o in offers.items() if o.fingerprints})
-        if warning:
-            self.warn_once(warning)
-        is_same = all(offer.entries is None for offer in offers.values())
-        if last and is_same and last.entries == [*entries] and last.agreed == agreed:
-            self._planned = last
-        else:
-            indexes = [
-                last.indexes[rank] if last and offer.entries is None else offer.entries or {}
-                for rank, offer in offers.items()
-            ]
-            plans = plan_write([*entries], indexes, layout, agreed)
-            _refuse_strays(indexes, entries)
-            self._planned = _Planned(indexes, [*entries], agreed, plans)
-        plans = self._planned.plans
-        data = self._file_data(number, indexed.tree, staged, offers)
-        tail: Tail = cache(partial(_tail, data, plans, layout.mode == "sharded"))
+        chunk_size: ChunkSize,
+        surveyed: _Surveyed,
+        last: JobIndex | None,
+        posts: dict[int, tuple[Report, bool]],
+    ) -> list[_Joined]:
+        """On rank 0, compare the ranks, and return what each needs of the outcome."""
+        view = surveyed.view
+        reports = {rank: report for rank, (report, _) in posts.items()}
+        compared = self._comparison.compare(surveyed.summaries.value, reports, view.shard_shapes())
+        if self._check_finite:
+            for entry, values in compared.carried.items():
+                check_finite(entry, memoryview(values))
+        index = compared.index
+        is_known = False
+        if last is not None and last == index and all(has_last for _, has_last in posts.values()):
+            index = last
+            is_known = True
+        data = _file_data(number, compared, view.tree)
+        tail: Tail = cache(partial(_tail, data, index, layout, compared.carried))
         if len(layout.leaders) > 1:
             tail = partial(dict, tail())
-        # A reader of format 1 would give every rank the experts of rank 0.
-        version = 2 if any(LOCAL in each for each in data[EXTRAS]["about"].values()) else 1
-        fits = all(
-            sum(each.nbytes for each in (plan.file, plan.shard) if each) <= offers[rank].room_bytes
-            for rank, plan in enumerate(plans.ranks)
-        )
-        return [
-            _Assignment(
-                None if self._planned is last else plan,
-                fits,
-                tail if rank in layout.leaders else None,
-                version,
-            )
-            for rank, plan in enumerate(plans.ranks)
-        ]
-
-    def _file_data(
-        self, number: int, tree: dict[str, Any], staged: list[str], offers: dict[int, _Offer]
-    ) -> dict[str, Any]:
-        values = {name: value for name, value in tree.items() if name not in (EXTRAS, "args")}
-        about = tree[EXTRAS]["about"]
-        for name in dict.fromkeys(name for offer in offers.values() for name in offer.joined):
-            parts = [offer.joined[name] for offer in offers.values() if name in offer.joined]
-            values[name], about[name] = stages.join(parts, name in staged)
-            counts = {len(each.get("names", ())) for each in (about[name], *(p[1] for p in parts))}
-            if len(counts) > 1 and "scheduler" in values:
-                self.warn_once(
-                    f"The stages have different parameter groups in {name}, but the checkpoint has "
-                    "only rank 0's scheduler. Register each stage's in rank_state instead."
-                )
-        data = {FILE_KEYS.get(name, name): value for name, value in values.items()}
-        data |= {"epoch": number} | ({"args": tree["args"]} if "args" in tree else {})
-        return data | {EXTRAS: {"about": about, "ranks": [offer.own for offer in offers.values()]}}
+        common = _Joined(None if is_known else index, chunk_bytes_for(index, chunk_size))
+        replies = [common] * len(posts)
+        for leader in layout.leaders:
+            replies[leader] = replace(common, tail=tail)
+        model = compared.objects.get("model")
+        local_keys = tuple(model.metadata.get("local", ())) if model else ()
+        replies[0] = replace(replies[0], notice=compared.notice, local_keys=local_keys)
+        return replies
 
 
-def _findings(by_rank: dict[int, _Digests]) -> _Findings:
-    if not by_rank:
-        return _Findings([], {}, True)
-    staged = stages.staged({rank: digests.keys for rank, digests in by_rank.items()})
-    keys = local.differing({rank: digests.ignored for rank, digests in by_rank.items()})
-    are_alike = len({digests.fingerprints for digests in by_rank.values()}) == 1
-    return _Findings(staged, keys, are_alike and not (staged or keys))
+def _file_data(number: int, compared: Compared, tree: dict[str, Any]) -> dict[str, Any]:
+    """Return the dict that `torch.load` is to give."""
+    objects = compared.objects
+    data = {FILE_KEYS.get(name, name): saved.value for name, saved in objects.items()}
+    data["epoch"] = number
+    if "args" in tree:
+        data["args"] = tree["args"]
+    about = {name: saved.metadata for name, saved in objects.items()}
+    data[EXTRAS] = {"about": about, "ranks": compared.ranks}
+    return data
 
 
-def _refuse_strays(indexes: list[TensorIndex], entries: Mapping[TensorEntry, object]) -> None:
-    for entry, boxes in (item for index in indexes for item in index.items()):
-        if boxes is not None and entry not in entries:
-            raise CheckpointError(
-                f"Cannot save {show_path(entry.path[0], entry.path[1:])}: it is sharded, and only "
-                "some ranks have it, or they differ on its shape. Every rank must register the "
-                "same state, apart from the modules and optimizers of pipeline stages."
-            )
-
-
-def _tail(data: dict[str, object], plans: WritePlans, is_sharded: bool) -> dict[str, bytes]:
-    if is_sharded:
-        return commit_records(data, plans.stored, plans.keys)
-    return {PICKLE: pickle_tree(data, plans.keys)}
+def _tail(
+    data: dict[str, Any], index: JobIndex, layout: Layout, carried: dict[TensorEntry, bytes]
+) -> dict[str, bytes]:
+    entries = [*main_entries(index, layout), *carried]
+    keys = {entry: str(number) for number, entry in enumerate(entries)}
+    records = {f"data/{keys[entry]}": values for entry, values in carried.items()}
+    if layout.mode == "sharded":
+        return records | commit_records(data, stored_shards(index), keys)
+    return records | {PICKLE: pickle_tree(data, keys)}

@@ -1,224 +1,214 @@
-"""Decides which rank writes which bytes of which file, without any process or tensor."""
+"""One rank's plan for a file: the chunks that it writes, and the boxes that it sends and receives.
 
-import math
+Each rank works out its own plan from the `JobIndex`, without any other process or any tensor.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ckptmgr.archive.limits import MAX_DIRECTORY_BYTES, MAX_PICKLE_BYTES
-from ckptmgr.archive.writer import Place, end_of, lay_out, records_in
-from ckptmgr.distributed.transfers import BUCKET_BYTES, Move, TransferPlan, plan_transfers
-from ckptmgr.errors import CheckpointError
-from ckptmgr.formats.shards import StoredShard
-from ckptmgr.index.boxes import Box, Boxes
-from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex
-from ckptmgr.index.paths import show_path
-
-Mode = Literal["main", "node", "all", "sharded"]
-
-Holders = dict[Box, list[int]]
-"""The boxes of one entry, each with the ranks that may supply it."""
+from ckptmgr.archive.writer import records_in
+from ckptmgr.distributed import steps
+from ckptmgr.distributed.steps import Slot, Step
+from ckptmgr.index.entries import JobIndex
+from ckptmgr.index.holders import GridHolders, Holders, Ranks, includes
+from ckptmgr.saving.layout import ChunkSize, FileMap, Layout, Writers, map_main_file, map_shard_file
 
 
-class Layout(NamedTuple):
-    """How the ranks are to write, and the chunk size that the store prefers."""
+class FilePlan:
+    """The plan of a rank that writes a run of chunks from its own tensors, or that writes none."""
 
-    chunk_size: Callable[[int], int]
-    mode: Mode = "main"
-    leaders: Sequence[int] = (0,)
-    is_stable: bool = False
-    """Whether tensors that are likely to stay the same should lie together."""
-
-
-class FilePlan(NamedTuple):
-    """One rank's share of a file. The pickle and the directory follow the records listed here."""
-
-    records: list[tuple[TensorEntry, Box]]
-    places: list[Place]
-    span: range
-    """The offsets of its chunks."""
-    remote: Collection[int] = ()
-    """The records whose values are sent by other ranks."""
+    def __init__(self, file: FileMap, chunks: range | None) -> None:
+        self.file = file
+        self.chunks = chunks
+        """The chunks that this rank writes. None if it is no writer."""
+        self.mixed_chunks: set[int] = set()
+        """Those of them that have other ranks' values too. Slots fill these."""
+        self.supplied: list[Slot] = []
+        """All that this rank puts into the mixed chunks of any writer."""
 
     @property
-    def nbytes(self) -> int:
-        """The memory that a copy of all its chunks takes."""
-        return len(self.span) * self.span.step
+    def needs_exchange(self) -> bool:
+        """Whether any bytes pass between any ranks."""
+        return False
 
-    @property
-    def chunks_per_step(self) -> int:
-        """How many chunks one step of the transfer fills."""
-        return max(BUCKET_BYTES // self.span.step, 1)
+    def steps(self) -> Iterator[tuple[Sequence[int], Step | None]]:
+        """Yield the chunks that this rank fills in each step, and what it exchanges for them."""
+        for chunk in self.chunks or ():
+            yield [chunk], None
 
 
 class WritePlan(NamedTuple):
-    """What one rank writes of `checkpoint-N.pth`, its shard file, and what it sends and gets."""
+    """What one rank does for `checkpoint-N.pth`, and for its shard file if it has one."""
 
-    file: FilePlan | None
-    shard: FilePlan | None
-    transfers: TransferPlan
-
-
-class WritePlans(NamedTuple):
-    """Every rank's plan, and where each entry will lie."""
-
-    ranks: list[WritePlan]
-    keys: dict[TensorEntry, str]
-    stored: dict[TensorEntry, list[StoredShard]]
+    main: FilePlan
+    shard: FilePlan | None = None
 
 
 def plan_write(
-    entries: Sequence[TensorEntry],
-    indexes: Sequence[TensorIndex],
-    layout: Layout,
-    agreed: Collection[tuple[TensorEntry, Box | None]] = (),
-) -> WritePlans:
-    """Plan a checkpoint of `entries`, given each rank's index.
+    index: JobIndex, layout: Layout, rank: int, chunk_bytes: int, *, is_background: bool = False
+) -> FilePlan:
+    """Return a rank's plan for `checkpoint-N.pth`.
 
-    A box that several ranks hold comes from the lowest, unless they are shown to have `agreed`.
+    In a background save, every rank copies a share of what is replicated, even if it is no writer.
     """
-    world_size = len(indexes)
-    is_alone = world_size == 1 and layout.mode != "sharded"  # then only shards need a look
-    held = [e for e, boxes in indexes[0].items() if boxes is not None] if is_alone else entries
-    holders = _holders(held, indexes if held else (), agreed)
-    in_file = _in_order([entry for entry in entries if not entry.in_shards], layout)
-    all_of = cache(Box.whole)
-    whole = _file_plan([(entry, all_of(entry.shape)) for entry in in_file], layout)
-    files: dict[int, FilePlan] = {}
-    moves: list[Move] = []
-    boxes: dict[TensorEntry, Boxes] = {}
-    for span, writers in _spans(whole.span, layout, world_size):
-        share = whole._replace(span=span)
-        found = [*_moves(share, writers, holders, boxes)] if world_size > 1 else []
-        moves += (move for _, move in found)
-        files |= dict.fromkeys(writers, share._replace(remote={record for record, _ in found}))
-    shards: list[FilePlan | None] = [None] * world_size
-    stored: dict[TensorEntry, list[StoredShard]] = {}
-    if layout.mode == "sharded":
-        stored, records = _deal([e for e in entries if e.in_shards], holders, world_size)
-        shards = [_file_plan(each, layout) for each in records]
-    transfers = plan_transfers(moves, world_size)
-    plans = [WritePlan(files.get(r), shards[r], transfers[r]) for r in range(world_size)]
-    return WritePlans(plans, {entry: str(key) for key, entry in enumerate(in_file)}, stored)
+    file = map_main_file(index, layout, chunk_bytes)
+    writers = Writers(layout, file.chunk_count)
+    if layout.world_size > 1:
+        shares_replicas = is_background and layout.mode == "main"
+        sources = _Sources(file, index, writers, shares_replicas)
+        if sources.remote_records:
+            return _ExchangePlan(file, sources, writers, rank)
+    return FilePlan(file, writers.chunks_of(rank))
 
 
-def _holders(
-    entries: Sequence[TensorEntry],
-    indexes: Sequence[TensorIndex],
-    agreed: Collection[tuple[TensorEntry, Box | None]],
-) -> dict[TensorEntry, Holders]:
-    found: dict[TensorEntry, dict[Box | None, list[int]]] = {entry: {} for entry in entries}
-    for rank, index in enumerate(indexes):
-        for entry, boxes in index.items():
-            if (held := found.get(entry)) is not None:
-                for box in (None,) if boxes is None else boxes:
-                    held.setdefault(box, []).append(rank)
-    holders = {}
-    for entry, held in found.items():
-        whole = Box.whole(entry.shape)
-        if None in held:  # rank 0 is sent the small ones that it lacks, along with the tree
-            held = {None: [0] if entry.nbytes < SMALL_BYTES else held[None]}
-        holders[entry] = {
-            box or whole: ranks if (entry, box) in agreed else ranks[:1]
-            for box, ranks in held.items()
+def plan_shard(index: JobIndex, rank: int, chunk_size: ChunkSize) -> FilePlan:
+    """Return a rank's plan for its own shard file."""
+    file = map_shard_file(index, rank, chunk_size)
+    return FilePlan(file, range(file.chunk_count))
+
+
+class _Sources:
+    """Says which rank supplies each box of each chunk."""
+
+    def __init__(
+        self, file: FileMap, index: JobIndex, writers: Writers, shares_replicas: bool
+    ) -> None:
+        self._file = file
+        self._writers = writers
+        self._shares_replicas = shares_replicas
+        self.holders: list[Holders] = [index[entry] for entry, _ in file.records]
+        self.remote_records = {
+            record for record in range(len(file.records)) if self._is_remote(record)
         }
-        if None not in held:
-            _require_whole(entry, holders[entry])
-    return holders
+        """The records of which some writer does not supply all of its own part."""
 
+    def pick(self, ranks: Ranks, writer: int, chunk: int) -> int:
+        """Return which of the ranks that hold a box is to supply it."""
+        if includes(ranks, writer) and not self._shares_replicas:
+            return writer
+        return ranks[chunk % len(ranks)]
 
-def _require_whole(entry: TensorEntry, boxes: Collection[Box]) -> None:
-    held, wanted = sum(box.numel for box in boxes), Box.whole(entry.shape).numel
-    among = Boxes(boxes)
-    if held != wanted or any(other != box for box in boxes for other, _ in among.overlaps(box)):
-        raise CheckpointError(
-            f"Cannot save {show_path(entry.path[0], entry.path[1:])}: the shards on this manager's "
-            f"ranks do not make up whole tensors, and hold {held:,} of its {wanted:,} elements. "
-            "Give the manager every rank that the tensor is sharded over, and not solo=True."
+    def has_whole(self, record: int, writer: int, chunk: int) -> bool:
+        """Tell whether a writer itself supplies all that a chunk has of a record."""
+        ranks = self.holders[record].of_whole
+        return bool(ranks) and self.pick(ranks, writer, chunk) == writer
+
+    def _is_remote(self, record: int) -> bool:
+        return not all(
+            self.has_whole(record, writer, chunk)
+            for chunk in self._file.chunks_of(record)
+            for writer in self._writers.of(chunk)
         )
 
 
-def _in_order(entries: list[TensorEntry], layout: Layout) -> list[TensorEntry]:
-    """Order the entries. An object's stay together, so a resume can free its memory at once."""
-    if layout.is_stable:
-        # Modules come first. An optimizer's state appears after its first step, and that shifts
-        # everything behind it.
-        names = (e.path[:1] for e in sorted(entries, key=lambda entry: entry.role < Role.FROZEN))
-        objects = {name: at for at, name in enumerate(dict.fromkeys(names))}
+class _ExchangePlan(FilePlan):
+    """A plan in which some ranks send values to the writers.
 
-        def stable_first(entry: TensorEntry) -> tuple[int, bool, int]:
-            size = -entry.nbytes if entry.role not in (Role.OTHER, Role.OPTIMIZER_STATE) else 0
-            return objects[entry.path[:1]], entry.role != Role.FROZEN, size
+    What this rank sends is listed at once. What it receives is worked out step by step, since the
+    only writer of a file receives every rank's boxes.
+    """
 
-        entries = sorted(entries, key=stable_first)
-    if layout.mode == "all":  # rank 0 has the small ones, and writes the end
-        entries = sorted(entries, key=lambda entry: entry.nbytes < SMALL_BYTES)
-    return entries
+    def __init__(self, file: FileMap, sources: _Sources, writers: Writers, rank: int) -> None:
+        super().__init__(file, writers.chunks_of(rank))
+        self._sources = sources
+        self._writers = writers
+        self._rank = rank
+        self._chunks_per_step = max(steps.STEP_BYTES // file.chunk_bytes, 1)
+        self._turns: dict[int, dict[int, int]] = {}
+        self._sends: dict[int, dict[int, list[Slot]]] = defaultdict(lambda: defaultdict(list))
+        self.mixed_chunks = {chunk for chunk in self.chunks or () if self._is_mixed(chunk)}
+        self._list_sends()
 
+    @property
+    def needs_exchange(self) -> bool:
+        return True
 
-def _file_plan(records: list[tuple[TensorEntry, Box]], layout: Layout) -> FilePlan:
-    places = lay_out(
-        (f"data/{key}", math.prod(box.sizes) * entry.dtype.itemsize)
-        for key, (entry, box) in enumerate(records)
-    )
-    chunk_size = layout.chunk_size(end_of(places) + MAX_PICKLE_BYTES + MAX_DIRECTORY_BYTES)
-    return FilePlan(records, places, range(0, end_of(places) + 1, chunk_size))
+    def steps(self) -> Iterator[tuple[Sequence[int], Step | None]]:
+        order = list(self._turns_of(self._rank))
+        for number, first in enumerate(range(0, self._writers.most_chunks, self._chunks_per_step)):
+            chunks = order[first : first + self._chunks_per_step]
+            yield chunks, Step(self._sends.get(number, {}), self._receives(chunks), {})
 
+    def _records_in(self, chunk: int) -> list[int]:
+        start = chunk * self.file.chunk_bytes
+        records = records_in(self.file.places, start, start + self.file.chunk_bytes)
+        return [record for record in records if chunk in self.file.chunks_of(record)]
 
-def _spans(chunks: range, layout: Layout, world_size: int) -> list[tuple[range, Sequence[int]]]:
-    if layout.mode != "all":
-        return [(chunks, layout.leaders)]
-    cuts = [len(chunks) * share // world_size for share in range(world_size + 1)]
-    writers = [*range(1, world_size), 0]
-    return [(chunks[cuts[at] : cuts[at + 1]], [rank]) for at, rank in enumerate(writers)]
+    def _is_mixed(self, chunk: int) -> bool:
+        records = self._records_in(chunk)
+        return not all(self._sources.has_whole(record, self._rank, chunk) for record in records)
 
+    def _list_sends(self) -> None:
+        records = set(self._sources.remote_records)
+        for chunk in self.mixed_chunks:
+            records.update(self._records_in(chunk))
+        supplied: dict[Slot, None] = {}
+        for record in sorted(records):
+            for writer, slot in self._supplies_of(record):
+                turn = self._turns_of(writer)[slot.key[1]]
+                self._sends[turn // self._chunks_per_step][writer].append(slot)
+                supplied[slot] = None
+        self.supplied = list(supplied)
 
-def _moves(
-    share: FilePlan,
-    writers: Sequence[int],
-    holders: Mapping[TensorEntry, Holders],
-    boxes: dict[TensorEntry, Boxes],
-) -> Iterator[tuple[int, Move]]:
-    """Yield the moves that bring `writers` what they lack of a share, each with its record."""
-    per_step = share.chunks_per_step
-    for step, start in enumerate(share.span[::per_step]):
-        end = min(start + per_step * share.span.step, share.span[-1] + share.span.step)
-        for index in records_in(share.places, start, end):
-            (entry, whole), place = share.records[index], share.places[index]
-            if {*writers} <= {*holders[entry].get(whole, ())}:
+    def _supplies_of(self, record: int) -> Iterator[tuple[int, Slot]]:
+        """Yield the slots of a record that this rank supplies, each with its writer."""
+        entry = self.file.records[record].entry
+        for held, ranks in self._sources.holders[record].held_by(entry.shape, self._rank):
+            for chunk in self.file.chunks_of(record, held.extent_in(entry.shape)):
+                for writer in self._writers.of(chunk):
+                    if self._sources.pick(ranks, writer, chunk) != self._rank:
+                        continue
+                    if writer == self._rank and chunk not in self.mixed_chunks:
+                        continue
+                    for run in self.file.boxes_in(record, chunk):
+                        shared = held.overlap(run)
+                        if shared.numel:
+                            yield writer, Slot((record, chunk), shared, entry.dtype)
+
+    def _receives(self, chunks: Sequence[int]) -> dict[int, list[Slot]]:
+        receives: dict[int, list[Slot]] = defaultdict(list)
+        for chunk in self.mixed_chunks.intersection(chunks):
+            for record in self._records_in(chunk):
+                entry = self.file.records[record].entry
+                holders = self._sources.holders[record]
+                for run in self.file.boxes_in(record, chunk):
+                    for box, ranks in holders.overlapping(entry.shape, run):
+                        source = self._sources.pick(ranks, self._rank, chunk)
+                        receives[source].append(Slot((record, chunk), box, entry.dtype))
+        receives.pop(self._rank, None)
+        return receives
+
+    def _turns_of(self, writer: int) -> dict[int, int]:
+        """Return each of a writer's chunks with its turn, in the order of their turns."""
+        if writer not in self._turns:
+            order = list(self._writers.chunks_of(writer) or ())
+            if len(order) < self.file.chunk_count:
+                self._interleave(order, writer)
+            self._turns[writer] = {chunk: turn for turn, chunk in enumerate(order)}
+        return self._turns[writer]
+
+    def _interleave(self, order: list[int], writer: int) -> None:
+        """Reorder the chunks inside each large record, so that they come from its holders in turn.
+
+        In the file's own order, all writers might wait for one rank's link at the same time.
+        """
+        if len(order) < 2:
+            return
+        run = range(order[0], order[-1] + 1)
+        size = self.file.chunk_bytes
+        for record in records_in(self.file.places, run.start * size, run.stop * size):
+            holders = self._sources.holders[record]
+            lanes = holders.grid.row_count if isinstance(holders, GridHolders) else 1
+            chunks = self.file.chunks_of(record)
+            if not 1 < lanes < len(chunks):
                 continue
-            if entry not in boxes:
-                boxes[entry] = Boxes(holders[entry])
-            first, last = max(start - place.start, 0), min(end, place.end) - place.start
-            for run in whole.runs(first // entry.dtype.itemsize, last // entry.dtype.itemsize):
-                for box, shared in boxes[entry].overlaps(run):
-                    ranks = holders[entry][box]
-                    source = writers[0] if writers[0] in ranks else ranks[0]
-                    yield index, Move(step, source, writers, entry, shared, entry.dtype)
-
-
-def _deal(
-    entries: Sequence[TensorEntry], holders: Mapping[TensorEntry, Holders], world_size: int
-) -> tuple[dict[TensorEntry, list[StoredShard]], list[list[tuple[TensorEntry, Box]]]]:
-    """Give each slab to the least busy rank that holds it, starting with those held only once."""
-    slabs = [
-        (entry, slab, ranks)
-        for entry in entries
-        for box, ranks in holders[entry].items()
-        for slab in box.slabs(entry.dtype.itemsize)
-    ]
-    loads: dict[int, int] = defaultdict(int)
-    writers = {}
-    for at in sorted(
-        range(len(slabs)), key=lambda at: (len(slabs[at][2]) > 1, -slabs[at][1].numel)
-    ):
-        entry, slab, ranks = slabs[at]
-        writers[at] = min(ranks, key=loads.__getitem__)
-        loads[writers[at]] += slab.numel * entry.dtype.itemsize
-    stored: dict[TensorEntry, list[StoredShard]] = {entry: [] for entry in entries}
-    records: list[list[tuple[TensorEntry, Box]]] = [[] for _ in range(world_size)]
-    for at, (entry, slab, _) in enumerate(slabs):
-        stored[entry].append(StoredShard(writers[at], len(records[writers[at]]), slab))
-        records[writers[at]].append((entry, slab))
-    return stored, records
+            # A record's last chunk has its checksum, so that one stays last.
+            inner = range(max(chunks.start + 1, run.start), min(chunks.stop - 1, run.stop))
+            keys = {}
+            for chunk in inner:
+                lane, offset = divmod((chunk - chunks.start) * lanes, len(chunks))
+                keys[chunk] = offset // lanes, (writer - lane) % lanes
+            if keys:
+                reordered = sorted(inner, key=keys.__getitem__)
+                order[inner.start - run.start : inner.stop - run.start] = reordered

@@ -1,169 +1,186 @@
-"""Carries out one rank's plan for one file: from tensors to chunks, and on to the store."""
+"""One rank's values for one file, live or copied, and the chunks that they become."""
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
 
 from ckptmgr import devices
-from ckptmgr.archive.buffers import BufferPool, copy
-from ckptmgr.archive.writer import ArchiveWriter, Chunk, Sink, pieces
-from ckptmgr.distributed.transfers import Lookup, Transfer
-from ckptmgr.index.boxes import Box
-from ckptmgr.index.entries import TensorEntry
-from ckptmgr.index.shards import Shard, ShardedTensor, held_by, overlaps, shards_of
-from ckptmgr.index.tensors import flat_view, host_bytes
-from ckptmgr.saving.finite import check_finite
+from ckptmgr.archive.buffers import BufferPool
+from ckptmgr.archive.writer import Chunk, pieces
+from ckptmgr.distributed.exchange import Exchange
+from ckptmgr.distributed.steps import Key, Step
+from ckptmgr.index.entries import Tensors
+from ckptmgr.index.shards import Shard, held_by, shards_of
+from ckptmgr.saving.filling import Filling, shards_over
 from ckptmgr.saving.plan import FilePlan
-from ckptmgr.storage import Folder
-from ckptmgr.threads import run_parallel
+from ckptmgr.threads import Task, run_parallel
 
 _COPY_THREADS = 8
 
 
-def sources_in(tensors: Mapping[TensorEntry, torch.Tensor]) -> Lookup:
-    """Return a function that finds this rank's shards of an entry."""
-    return lambda entry: shards_of(tensors[entry])  # type: ignore[index]
-
-
-def in_parts(sink: Sink, folder: Folder, file_size: int) -> Sink:
-    """Return a sink that cuts chunks to the store's size, since the plan's may be a multiple."""
-    size = folder.chunk_size(file_size)
-
-    def write(view: memoryview, offset: int) -> None:
-        for start in range(0, len(view), size):
-            sink(view[start : start + size], offset + start)
-
-    return write
-
-
 class Share:
-    """One rank's chunks of one file.
+    """Carries out a rank's plan for one file with the live tensors.
 
     Args:
-        plan: Which chunks, and what lies in them.
-        tensors: The live values of the entries that this rank has.
+        plan: Which chunks the rank fills, and what it exchanges for them.
+        tensors: The rank's own values.
         pool: Where the buffers come from.
-        guarded: Whether to refuse NaN in parameters and optimizer state.
     """
 
-    def __init__(
-        self,
-        plan: FilePlan,
-        tensors: Mapping[TensorEntry, torch.Tensor],
-        pool: BufferPool,
-        guarded: bool = False,
-    ) -> None:
-        self._plan, self._tensors, self._pool, self._guarded = plan, tensors, pool, guarded
-        self._snapshot: list[Chunk] | None = None
+    def __init__(self, plan: FilePlan, tensors: Tensors, pool: BufferPool) -> None:
+        self.plan = plan
+        self.pool = pool
+        self._tensors = tensors
 
-    def snapshot(self, transfer: Transfer | None = None) -> None:
-        """Copy every chunk now, so that the write no longer depends on the live tensors."""
-        if self._snapshot is not None:
-            return
-        taken: list[Chunk] = []
+    @property
+    def snapshot_bytes(self) -> int:
+        """The memory that `snapshot` takes."""
+        size = self.plan.file.chunk_bytes
+        supplied = sum(devices.aligned(slot.nbytes) for slot in self.plan.supplied)
+        return (len(self._own_chunks()) + -(-supplied // size)) * size
 
-        def completions() -> Iterator[partial[object]]:
-            for chunk in self._fill(transfer):
-                taken.append(Chunk(chunk.offset, chunk.buffer, is_kept=True))
-                yield partial(chunk.complete)
+    def chunks(self, exchange: Exchange | None = None) -> Iterator[Chunk]:
+        """Take every step, and yield the chunks that this rank writes as their turn comes."""
+        self._prepare_pool()
+        for numbers, step in self.plan.steps():
+            mixed = {}
+            if step is not None:
+                assert exchange is not None
+                mixed = self._exchange(exchange, step, numbers)
+            for number in numbers:
+                yield mixed.pop(number) if number in mixed else self._own_chunk(number)
+        if exchange is not None:
+            exchange.finish()
 
-        threads = min(_COPY_THREADS, 2 * (os.cpu_count() or 1), len(self._plan.span) or 1)
-        run_parallel(completions(), threads)
-        self._snapshot, self._tensors = taken, {}
-        self._pool.clear()  # free any buffers that were prepared but not needed
+    def snapshot(self) -> "Snapshot":
+        """Copy what this rank has for the file, without any other rank."""
+        self._prepare_pool()
+        copy = Snapshot(self.plan, self.pool)
 
-    def writer(self) -> ArchiveWriter:
-        """Return a writer for one attempt."""
-        records, pool = self._plan.records, self._pool
-        check = (lambda at, piece: check_finite(records[at][0], piece)) if self._guarded else None
-        if self._snapshot is not None:  # pinning on its thread would break a CUDA graph's capture
-            pool = BufferPool()
-            pool.resize(self._plan.span.step)
-        return ArchiveWriter(self._plan.places, self._plan.span, pool, check)
+        def completions() -> Iterator[Task]:
+            for number in self._own_chunks():
+                yield copy.keep(self._own_chunk(number))
+            yield from self._copy_supplied(copy)
 
-    def write(
-        self,
-        writer: ArchiveWriter,
-        sink: Sink,
-        folder: Folder,
-        file_size: int,
-        transfer: Transfer | None = None,
-    ) -> None:
-        """Send the snapshot's chunks, or else fill each as its turn comes."""
-        chunks = self._fill(transfer) if self._snapshot is None else self._snapshot
-        writer.write(chunks, in_parts(sink, folder, file_size), folder.workers)
+        _complete_all(completions(), self.snapshot_bytes // self.plan.file.chunk_bytes)
+        return copy
+
+    def gather(self, exchange: Exchange) -> "Snapshot":
+        """Copy this rank's chunks whole, with the other ranks' values."""
+        copy = Snapshot(FilePlan(self.plan.file, self.plan.chunks), self.pool)
+        _complete_all(map(copy.keep, self.chunks(exchange)), len(self.plan.chunks or ()))
+        return copy
 
     def release(self) -> None:
-        """Hand the snapshot's buffers back."""
-        for chunk in self._snapshot or ():
-            self._pool.give(chunk.buffer)
-        self._snapshot, self._tensors = [], {}
+        """Let go of the values."""
+        self._tensors = {}
 
-    def _fill(self, transfer: Transfer | None) -> Iterator[Chunk]:
-        plan, sources = self._plan, sources_in(self._tensors)
-        self._pool.resize(plan.span.step)
-        self._pool.use(devices.allocator_for(held_by(self._tensors.values())))
-        copies = transfer.copies if transfer else devices.Copies()
-        count = plan.chunks_per_step if transfer and transfer.has_steps else 1
-        for first in range(0, len(plan.span), count):
-            targets: dict[Hashable, list[Shard]] = defaultdict(list)
-            filled = []
-            for offset in plan.span[first : first + count]:
-                buffer, later = self._pool.take(), []
-                for index, piece, at in pieces(plan.places, offset, buffer):
-                    entry, box = plan.records[index]
-                    if not piece:
-                        continue
-                    if index in plan.remote:
-                        targets[entry] += _shards_over(piece, at, box, entry.dtype)
-                        continue
-                    values = self._row_major(entry, box)
-                    if values is not None and devices.is_host(values):
-                        later.append((piece, values, at))
-                    elif values is not None and devices.has_bytes(values):
-                        flat = flat_view(values, values.numel()).view(torch.uint8)
-                        copies.add(
-                            torch.frombuffer(piece, dtype=torch.uint8), flat[at : at + len(piece)]
-                        )
-                    else:
-                        wanted = _shards_over(piece, at, box, entry.dtype)
-                        for target, source in overlaps(wanted, sources(entry)):
-                            copies.add(target, source)
-                filled.append((offset, buffer, later))
-            if transfer:
-                transfer.step(sources, targets.__getitem__)
-            wait = copies.mark()
-            for offset, buffer, later in filled:
-                yield Chunk(offset, buffer, partial(_complete, later, wait))
-        if transfer:
-            transfer.finish(sources)
+    def _prepare_pool(self) -> None:
+        self.pool.resize(self.plan.file.chunk_bytes)
+        self.pool.use(devices.allocator_for(held_by(self._tensors.values())))
 
-    def _row_major(self, entry: TensorEntry, box: Box) -> torch.Tensor | None:
-        """Return a record's values, if they lie in memory as they will in the file."""
-        values: torch.Tensor | None = self._tensors[entry]
-        is_unresolved = entry.is_unresolved  # asking the tensor would hand the GIL to a worker
-        if isinstance(values, ShardedTensor) or box.sizes != entry.shape:
-            shards = shards_of(self._tensors[entry])
-            values = next((s.cut(box) for s in shards if s.box.overlap(box) == box), None)
-            is_unresolved = values is not None and (values.is_conj() or values.is_neg())
-        return None if values is None or is_unresolved or not values.is_contiguous() else values
+    def _own_chunks(self) -> list[int]:
+        return [each for each in self.plan.chunks or () if each not in self.plan.mixed_chunks]
+
+    def _tensor(self, record: int) -> torch.Tensor:
+        entry = self.plan.file.records[record].entry
+        return self._tensors[entry._replace(variant=0) if entry.variant else entry]
+
+    def _sources(self, key: Key) -> Sequence[Shard]:
+        return shards_of(self._tensor(key[0]))
+
+    def _own_chunk(self, number: int) -> Chunk:
+        file = self.plan.file
+        offset = number * file.chunk_bytes
+        buffer = self.pool.take()
+        filling = Filling(devices.Copies())
+        for record, piece, at in pieces(file.places, offset, buffer):
+            if piece:
+                entry, box = file.records[record]
+                filling.add(piece, entry, self._tensor(record), box, at)
+        return Chunk(offset, buffer, filling.completion())
+
+    def _exchange(self, exchange: Exchange, step: Step, numbers: Sequence[int]) -> dict[int, Chunk]:
+        """Take a step, and return the chunks that it has filled."""
+        file = self.plan.file
+        buffers = {each: self.pool.take() for each in numbers if each in self.plan.mixed_chunks}
+        targets: dict[Key, list[Shard]] = {}
+        for number, buffer in buffers.items():
+            for record, piece, at in pieces(file.places, number * file.chunk_bytes, buffer):
+                entry, box = file.records[record]
+                targets[record, number] = shards_over(piece, box, at, entry.dtype)
+        exchange.step(step, self._sources, targets.__getitem__)
+        wait = exchange.copies.mark()
+        return {
+            number: Chunk(number * file.chunk_bytes, buffer, wait)
+            for number, buffer in buffers.items()
+        }
+
+    def _copy_supplied(self, copy: "Snapshot") -> Iterator[Task]:
+        """Pack the slots that this rank supplies into buffers, and yield each one's completion."""
+        free = memoryview(b"")
+        filling = Filling(devices.Copies())
+        for slot in self.plan.supplied:
+            record = slot.key[0]
+            entry = self.plan.file.records[record].entry
+            at = 0
+            while at < slot.nbytes:
+                if not free:
+                    yield filling.completion()
+                    filling = Filling(devices.Copies())
+                    free = copy.take_buffer()
+                piece = free[: slot.nbytes - at]
+                filling.add(piece, entry, self._tensor(record), slot.box, at)
+                copy.supplied[slot.key].append(
+                    partial(shards_over, piece, slot.box, at, slot.dtype)
+                )
+                free = free[devices.aligned(len(piece)) :]
+                at += len(piece)
+        yield filling.completion()
 
 
-def _shards_over(piece: memoryview, at: int, box: Box, dtype: torch.dtype) -> list[Shard]:
-    """Return a record's bytes from `at` on as shards of its tensor."""
-    shards = []
-    for run in box.runs(at // dtype.itemsize, (at + len(piece)) // dtype.itemsize):
-        shards.append(Shard(run, devices.tensor_over(piece, run.sizes, dtype)))
-        piece = piece[run.numel * dtype.itemsize :]
-    return shards
+class Snapshot(Share):
+    """A share that no longer depends on the live tensors. It can be written more than once."""
+
+    def __init__(self, plan: FilePlan, origin: BufferPool) -> None:
+        # Its own buffers are not pinned, since pinning on its thread would break the capture of a
+        # CUDA graph.
+        super().__init__(plan, {}, BufferPool())
+        self._origin = origin
+        self._buffers: list[memoryview] = []
+        self._chunks: dict[int, Chunk] = {}
+        self.supplied: dict[Key, list[partial[list[Shard]]]] = defaultdict(list)
+        """Functions that return the copies, since making tensors of them can wait."""
+
+    def keep(self, chunk: Chunk) -> Task:
+        """Take over a chunk, and return its completion."""
+        self._buffers.append(chunk.buffer)
+        number = chunk.offset // self.plan.file.chunk_bytes
+        self._chunks[number] = Chunk(chunk.offset, chunk.buffer, is_kept=True)
+        return chunk.complete
+
+    def take_buffer(self) -> memoryview:
+        """Return a buffer that belongs to this snapshot."""
+        self._buffers.append(self._origin.take())
+        return self._buffers[-1]
+
+    def release(self) -> None:
+        """Hand the buffers back."""
+        self._chunks.clear()
+        self.supplied.clear()
+        self.pool.clear()
+        while self._buffers:
+            self._origin.give(self._buffers.pop())
+
+    def _sources(self, key: Key) -> Sequence[Shard]:
+        return [shard for make in self.supplied[key] for shard in make()]
+
+    def _own_chunk(self, number: int) -> Chunk:
+        return self._chunks[number]
 
 
-def _complete(later: list[tuple[memoryview, torch.Tensor, int]], wait: devices.Wait) -> None:
-    """Finish a chunk's copies on a worker thread, so that the calling thread need not wait."""
-    for piece, values, at in later:
-        copy(piece, host_bytes(values, len(piece), at))
-    later.clear()
-    wait()
+def _complete_all(completions: Iterator[Task], count: int) -> None:
+    run_parallel(completions, min(_COPY_THREADS, 2 * (os.cpu_count() or 1), max(count, 1)))

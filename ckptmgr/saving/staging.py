@@ -7,7 +7,7 @@ from functools import partial
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, allocate_staging
 from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.frozen.base import may_leave_out
 from ckptmgr.index.shards import held_by
 from ckptmgr.objects.capture import expected_bytes
@@ -23,8 +23,11 @@ class Staging:
     def __init__(
         self, config: CheckpointConfig, registry: Registry, coordinator: Coordinator, folder: Folder
     ) -> None:
-        self._config, self._registry, self._coordinator = config, registry, coordinator
-        self._folder, self._pool = folder, BufferPool()
+        self._config = config
+        self._registry = registry
+        self._coordinator = coordinator
+        self._folder = folder
+        self._pool = BufferPool()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -37,21 +40,23 @@ class Staging:
         return self._pool
 
     def warm(self, *, may_block: bool) -> None:
-        """Get memory for a snapshot ready, if this rank will take one."""
-        config, coordinator = self._config, self._coordinator
-        all_write = config.sharded or config.write_on == "all"
-        # Where all ranks write, a share is not known before the first call.
-        if not (config.async_save and (coordinator.joined if all_write else coordinator.is_leader)):
+        """Get memory for this rank's snapshot ready, if it will take one."""
+        coordinator = self._coordinator
+        is_share_known = coordinator.joined or not is_distributed()
+        if not (self._config.async_save and is_share_known):
             return
-        size = expected_bytes(self._registry, partial(may_leave_out, config.skip_frozen))
-        pool, stop = self.pool(), threading.Event()
-        pool.resize(self._folder.chunk_size(size))
-        size, sharers = (
-            (size // coordinator.size, coordinator.ranks_on_host) if all_write else (size, 1)
-        )
-        parameters = (t for each in self._registry.shared.values() for _, t in each.parameters())
+        total = expected_bytes(self._registry, partial(may_leave_out, self._config.skip_frozen))
+        size = total // coordinator.size
+        if self._config.write_on == "node":
+            size = total if coordinator.is_leader else 0
+        handlers = self._registry.shared.values()
+        parameters = (tensor for handler in handlers for _, tensor in handler.parameters())
         allocator = devices.allocator_for(held_by(parameters))
+        pool = self.pool()
+        pool.resize(self._folder.chunk_size(total))
         pool.use(allocator)
+        stop = threading.Event()
+        sharers = self._sharers(is_only_writer=False)
 
         def fill(delay_s: float) -> None:
             with suppress(MemoryError):  # the save deals with that
@@ -66,7 +71,15 @@ class Staging:
         elif may_block:  # pinning from another thread would break a CUDA graph's capture
             fill(0)
 
+    def has_room(self, size: int, *, is_only_writer: bool = False) -> bool:
+        """Tell whether this rank may take `size` bytes, when others on its host take as much."""
+        return size <= self.pool().room(self._sharers(is_only_writer))
+
     def release(self) -> None:
         """Free the memory."""
         self.pool().clear()
         devices.backend.unpin()
+
+    def _sharers(self, is_only_writer: bool) -> int:
+        is_nodes_writer = self._config.write_on == "node" and self._coordinator.is_leader
+        return 1 if is_only_writer or is_nodes_writer else self._coordinator.ranks_on_host

@@ -3,13 +3,13 @@
 import codecs
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex, Tensors
+from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, Tensors
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import ShardedTensor
 from ckptmgr.index.tensors import base_address, flat_view, tie_of
@@ -39,10 +39,9 @@ class Rebuild:
 
 
 class Indexed(NamedTuple):
-    """Plain data with a `TensorRef` for each tensor, its index, and each entry's live values."""
+    """Plain data with a `TensorRef` for each tensor, and each entry's live values."""
 
     tree: Any
-    entries: TensorIndex
     tensors: Tensors
 
 
@@ -74,8 +73,7 @@ def build_index(
         else:
             for cluster in _overlapping(group):
                 _add_cluster(tensors, cluster)
-    boxes = {e: each.boxes() for e, each in tensors.items() if isinstance(each, ShardedTensor)}
-    return Indexed(tree, dict.fromkeys(tensors) | boxes, tensors)
+    return Indexed(tree, tensors)
 
 
 class _Finder:
@@ -148,6 +146,26 @@ def entries_in(tree: object) -> list[TensorEntry]:
         elif isinstance(node, Rebuild):
             found += entries_in(node.arguments)
     return found
+
+
+def with_entries(
+    tree: object, entry_for: Callable[[TensorEntry], Any], copies: dict[object, object]
+) -> Any:
+    """Return any part of an indexed tree with other entries. `copies` keeps tied tensors tied."""
+
+    def replaced(_: KeyPath, node: TensorRef | Rebuild) -> object:
+        key = id(node), *map(entry_for, entries_in(node))
+        if key not in copies:
+            if isinstance(node, Rebuild):
+                copies[key] = Rebuild(
+                    node.function, with_entries(node.arguments, entry_for, copies)
+                )
+            else:
+                quantizer = with_entries(node.quantizer, entry_for, copies)
+                copies[key] = replace(node, entry=entry_for(node.entry), quantizer=quantizer)
+        return copies[key]
+
+    return walk(tree, (TensorRef, Rebuild), replaced)  # type: ignore[arg-type]
 
 
 def _add(

@@ -14,9 +14,9 @@ from ckptmgr.formats.recognizing import by_shape, is_weights, without_count
 from ckptmgr.logs import log
 from ckptmgr.objects.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
 from ckptmgr.objects.handlers.modules import ModuleHandler
-from ckptmgr.objects.local import only_rank_0s
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
 from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import is_tensor
 
 _STATS = ("running_mean", "running_var", "num_batches_tracked")

@@ -24,11 +24,11 @@ from ckptmgr.objects.handlers.averages import Part, Shadows
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.internals import with_versions
 from ckptmgr.objects.loads import Mismatch
-from ckptmgr.objects.local import only_rank_0s
 from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.stages import held_elsewhere
 from ckptmgr.objects.targets import Targets
+from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.plain import revive
 from ckptmgr.storage import Location

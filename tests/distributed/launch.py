@@ -11,12 +11,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ckptmgr.distributed import transfers
+from ckptmgr.distributed import routes, steps, transfers
 from ckptmgr.index import boxes
 from ckptmgr.loading import fetch
 from ckptmgr.loading import plan as read_plan
-from ckptmgr.saving import plan as write_plan
-from ckptmgr.saving import saver
 from ckptmgr.storage import local
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -30,14 +28,17 @@ MODES = {"main": {}, "all": {"write_on": "all"}, "sharded": {"sharded": True}}
 
 def in_small_pieces():
     """Have a tiny model cross the bounds of chunks, slabs and buckets."""
-    transfers.BUCKET_BYTES = write_plan.BUCKET_BYTES = read_plan.BUCKET_BYTES = 30_000
+    steps.STEP_BYTES = 30_000
+    steps.BUCKET_BYTES = 2500
+    transfers.BUCKET_BYTES = read_plan.BUCKET_BYTES = 30_000
     boxes._SLAB_BYTES = 3000
     local.LocalFolder.chunk_size = lambda self, size: 8192
 
 
 def through_a_relay():
     """Move bytes as under NCCL, with the CPU in the GPU's place."""
-    for module in (saver, fetch):
+    routes.Links._try_to_connect = lambda self, coordinator: "no route to host"
+    for module in (routes, fetch):
         module.needs_relay = lambda coordinator: True
         module.relay_device = lambda coordinator, own: torch.device("cpu")
 
@@ -46,6 +47,14 @@ def collect_warnings():
     """Return a list that receives this process's warnings."""
     said, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("ckptmgr").addHandler(handler)
+    return said
+
+
+def collect_codes():
+    """Return a list that receives the codes of this process's warnings."""
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(getattr(record, "code", record.getMessage()))
     logging.getLogger("ckptmgr").addHandler(handler)
     return said
 

@@ -127,7 +127,7 @@ def groups(rank, root):
 
 
 def test_a_subgroup_and_a_solo_rank_work_side_by_side(tmp_path):
-    assert launch(groups, tmp_path, size=3) == [(1, 0), (8, 1), (8, 1)]
+    assert launch(groups, tmp_path, size=3) == [(1, 0), (8, 1), (8, 2)]
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
 
 

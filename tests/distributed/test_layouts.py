@@ -145,26 +145,17 @@ def refuse_shards(rank, root):
     weight = job.model.gate.weight
     refused("Give the manager every rank", model=job.model, solo=True)
     refused("only a manager's shared state", rank_state={"w": {"w": weight}})
-    equal = distribute_tensor(torch.ones(2), weight.device_mesh)
     refused("do not make up whole", state={"w": {f"w{rank}": job.model.embed.weight}})
-    refused("only some ranks have it", state={"w": {f"w{rank}": equal}})
     unreduced = DTensor.from_local(torch.ones(2), weight.device_mesh, [Partial()])
     refused("yet to be reduced", state={"w": unreduced})
     job.optimizer.state[weight]["own"] = torch.zeros(3)
     refused("this rank's shard alone", model=job.model, optimizer=job.optimizer)
     with pytest.raises(CheckpointError, match="it is sharded"):
         ckptmgr.save(job.model.state_dict(), root / "loose.pth")
-    pairs = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))
-    torch.manual_seed(rank)
-    refused("other values in another group", model=fsdp2(Net(), pairs["data"]))
-    local = [parameter.to_local().detach().clone() for parameter in job.model.parameters()]
-    refused("shaped like one shard", model=job.model, state={"shadow": local}, sharded=True)
     for options in ({}, {"use_orig_params": True}):
         wrapper = fsdp1(inner := Net(), **options)
         refused("Register the wrapper itself", model=inner)
         refused("one shard of a parameter", state={"w": [*wrapper.parameters()]})
-        shadow = [parameter.detach().clone() for parameter in wrapper.parameters()]
-        refused("shaped like one shard.*rank_state", model=wrapper, state={"shadow": shadow})
         refused("not registered", optimizer=torch.optim.Adam(wrapper.parameters()))
 
 

@@ -90,8 +90,8 @@ def test_without_room_for_a_copy_a_background_save_warns_and_blocks(tmp_path, mo
     manager, _ = counting(tmp_path, 5_000_000, async_save=True)
     manager.save(0)
     assert numbers(manager) == [0]
-    assert manager._saver.background.busy is False
-    assert caplog.messages == ["Host memory cannot hold a copy of the state, so saving blocks."]
+    assert manager._saver.is_busy is False
+    assert codes(caplog) == ["no-room-for-snapshot"]
 
 
 MACHINE = {"proc/meminfo": "MemTotal: 900 kB\nMemAvailable: 500 kB\n"}
@@ -136,16 +136,16 @@ def test_a_snapshots_memory_is_ready_before_the_optimizer_has_state(
     optimizer = torch.optim.Adam(model.parameters())
     manager = CheckpointManager(tmp_path, model=model, optimizer=optimizer, async_save=True)
     manager.resume()
-    manager._saver.staging._thread.join()
+    manager._staging._thread.join()
     model(torch.ones(2000)).sum().backward()
     optimizer.step()
     for step in range(3):
         manager.save(step)
     manager.wait()
     assert fresh_buffers == []
-    assert len(manager._saver.staging.pool()._free) == 8
+    assert len(manager._staging.pool()._free) == 8
     manager.close()
-    assert manager._saver.staging.pool()._free == []
+    assert manager._staging.pool()._free == []
 
 
 def test_a_blocking_save_takes_a_few_buffers_at_any_size(tmp_path, fresh_buffers):

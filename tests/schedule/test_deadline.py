@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointConfig, CheckpointError
-from ckptmgr.saving import saver, stopping
+from ckptmgr.saving import saver
+from ckptmgr.schedule import stopping
 from ckptmgr.storage import local
 from tests.distributed.launch import launch
 from tests.helpers import counting, numbers

@@ -16,6 +16,7 @@ from ckptmgr import CheckpointManager, DivergedError, MismatchError
 from ckptmgr.errors import WorldSizeError
 from tests.distributed.launch import MODES, collect_warnings, in_small_pieces, launch
 from tests.distributed.layouts import assert_equal
+from tests.helpers import codes
 
 
 def layer(seed):
@@ -75,7 +76,7 @@ def test_each_rank_gets_its_own_experts_back(tmp_path, caplog):
     assert launch(keep_experts, tmp_path) == [[], []]
     path, expected, alone = tmp_path / "all/checkpoint-0.pth", Experts(0), Experts(0, seed=3)
     step(expected.optimizer)
-    assert format_of(path) == 2
+    assert format_of(path) == 3
     assert_equal(torch.load(path)["model"], expected.model.state_dict())
 
     manager = CheckpointManager(tmp_path / "all", model=alone.model, optimizer=alone.optimizer)
@@ -160,7 +161,6 @@ def resume_stages(rank, root):
 
 def test_stages_share_a_checkpoint_that_resumes_under_another_split_or_none(tmp_path):
     assert launch(resume_stages, tmp_path) == [[], []]
-    assert format_of(tmp_path / "all/checkpoint-1.pth") == 1
     for mode in MODES:
         whole = Stage([0, 1, 2], seed=10)
         whole.manager(tmp_path / mode).resume()
@@ -192,16 +192,23 @@ def stages_with_their_own_rates(rank, root):
     second.manager(root).resume()
     second.assert_is_trained(lr)
     assert said == []
-    scheduler = torch.optim.lr_scheduler.StepLR(first.optimizer, 1)
-    first.manager(root / "scheduled", scheduler=scheduler).save(0)
-    return said
+    saved, loaded = (torch.optim.lr_scheduler.StepLR(s.optimizer, 1) for s in (first, second))
+    manager = first.manager(root / "scheduled", scheduler=saved)
+    step(first.optimizer)
+    saved.step()
+    manager.save(0)
+    second.manager(root / "scheduled", scheduler=loaded).resume()
+    assert loaded.get_last_lr() == saved.get_last_lr()
+    assert said == [], said
 
 
-def test_stages_whose_groups_differ_resume_under_the_same_split(tmp_path):
-    (warning,), _ = launch(stages_with_their_own_rates, tmp_path)
-    assert "only rank 0's scheduler" in warning
-    with pytest.raises(MismatchError, match="4 parameter groups"):
-        Stage([0, 1]).manager(tmp_path).resume()
+def test_stages_whose_groups_differ_resume_under_the_same_split(tmp_path, caplog):
+    launch(stages_with_their_own_rates, tmp_path)
+    whole = Stage([0, 1])
+    whole.manager(tmp_path).resume()
+    assert whole.optimizer.param_groups[0]["lr"] == 0.01
+    assert "rank-0-values" in codes(caplog)
+    assert "optimizer['param_groups'][0]['lr']" in caplog.text
 
 
 def drift_apart(rank, root, how):
@@ -225,14 +232,12 @@ def drift_apart(rank, root, how):
     return said
 
 
-def test_replicas_that_differ_are_saved_as_rank_0s_and_named(tmp_path):
-    said, _ = launch(drift_apart, tmp_path, "wholly")
+@pytest.mark.parametrize("how", ["wholly", "slightly"])
+def test_replicas_that_differ_are_named_and_the_entry_is_no_mixture(tmp_path, how):
+    said, _ = launch(drift_apart, tmp_path, how)
     assert len(said) == 4
-    assert all("different values for model['0.weight']" in each for each in said)
-
-
-def test_rounding_draws_no_warning_and_still_gives_no_mixture(tmp_path):
-    assert launch(drift_apart, tmp_path, "slightly") == [[], []]
+    assert all("model['0.weight']" in each and "0.2 MB" in each for each in said)
+    assert all(each.endswith("[weights-differ]") for each in said)
 
 
 def experts_in_a_later_stage(rank, root):

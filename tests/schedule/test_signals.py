@@ -46,7 +46,7 @@ def test_the_next_call_saves_durably_to_both_places_and_then_says_stop(tmp_path,
     assert saved_in(tmp_path / "b") == [1]
     manager.maybe_save(2)
     manager.finish()
-    assert numbers(manager) == [1]
+    assert saved_in(tmp_path / "a") == saved_in(tmp_path / "b") == [1, 2]
 
 
 def test_a_named_save_leaves_the_stop_to_the_next_call_and_later_saves_are_mirrored(tmp_path):
@@ -109,7 +109,7 @@ def test_a_signal_that_cannot_be_caught_is_refused(tmp_path, name):
 
 def test_calls_too_far_apart_draw_one_warning(tmp_path, monkeypatch, caplog):
     now = 0
-    monkeypatch.setattr("ckptmgr.saving.stopping.monotonic", lambda: now)
+    monkeypatch.setattr("ckptmgr.schedule.stopping.monotonic", lambda: now)
     with counting(tmp_path, **STOP)[0] as manager:
         for now in (0, 20, 40, 140, 240):
             manager.maybe_save(now)

@@ -1,0 +1,177 @@
+"""One rank's captured state, in the form in which the ranks compare it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from ckptmgr.index.digests import DIGEST_BYTES, digests
+from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex, Tensors, index_of
+from ckptmgr.index.holders import Grid, Part
+from ckptmgr.index.shards import ShardedTensor, held_by
+from ckptmgr.index.tensors import compact_on_host, host_bytes
+from ckptmgr.objects.capture import Capture
+from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.registry import EXTRAS, Registry
+from ckptmgr.ranks.declared import broadcast_keys, ignored_keys
+from ckptmgr.ranks.naming import by_name
+from ckptmgr.ranks.reports import Report, Requests, Summary, Traits, Tree, Versions, digest_of
+from ckptmgr.ranks.stale import Originals, is_average
+from ckptmgr.serialization.indexing import TensorRef, entries_in
+
+_NOT_COMPARED = bytes(DIGEST_BYTES)
+
+
+class RankView:
+    """Indexes what a rank has captured. Its tensors are still the live ones.
+
+    Args:
+        capture: The state.
+        registry: The objects that it is from.
+        rank: This rank.
+        world_size: How many ranks there are. One alone compares nothing.
+        for_shards: Whether large tensors go into shard files.
+    """
+
+    def __init__(
+        self, capture: Capture, registry: Registry, rank: int, world_size: int, for_shards: bool
+    ) -> None:
+        self._rank = rank
+        self._world_size = world_size
+        objects = {
+            name: Saved(capture.values[name], capture.about[name]) for name in capture.values
+        }
+        if world_size > 1:
+            objects = {name: by_name(saved) for name, saved in objects.items()}
+        indexed = capture.index(objects, for_shards)
+        self.tree: dict[str, Any] = indexed.tree
+        self.tensors: Tensors = indexed.tensors
+        self._own_entries = _own_entries(self.tree, self.tensors)
+        shared = {e: tensor for e, tensor in self.tensors.items() if e not in self._own_entries}
+        self.index: TensorIndex = index_of(shared, rank)
+        about = self.tree[EXTRAS]["about"]
+        traits = _traits(capture, registry) if world_size > 1 else {}
+        self._trees = {
+            name: Tree(Saved(self.tree[name], about[name]), traits.get(name, Traits()))
+            for name in objects
+        }
+        self._overwritten = self._overwritten_by_ddp(capture) if world_size > 1 else set()
+        if rank != 0:
+            self.index.update(dict.fromkeys(self._overwritten, ()))
+
+    def measure(self, threads: int) -> dict[TensorEntry, bytes]:
+        """Return a digest of each entry that another rank may have a copy of."""
+        if self._world_size == 1:
+            return {}
+        tensors = {entry: self.tensors[entry] for entry in self.index}
+        has_copies = any(
+            0 < tensor.span < self._world_size
+            for tensor in tensors.values()
+            if isinstance(tensor, ShardedTensor)
+        )
+        parts = {
+            entry: held_by([tensor])
+            for entry, tensor in tensors.items()
+            if entry not in self._overwritten
+            if not isinstance(tensor, ShardedTensor)
+            or self._may_be_replicated(self.index[entry], has_copies)
+        }
+        found = iter(digests([part for some in parts.values() for part in some], threads))
+        return {entry: _joined([next(found) for _ in some]) for entry, some in parts.items()}
+
+    def summary(self, measured: Mapping[TensorEntry, bytes], index_digest: bytes) -> Summary:
+        """Return the digests that say whether this rank differs from another."""
+        if self._world_size == 1:
+            return Summary(index_digest, dict.fromkeys(self._trees, b""), b"", False)
+        whole = [d for e, d in measured.items() if not isinstance(self.tensors[e], ShardedTensor)]
+        trees = {name: digest_of(tree) for name, tree in self._trees.items()}
+        return Summary(index_digest, trees, _joined(whole), len(whole) < len(measured))
+
+    def report(
+        self, requests: Requests, measured: Mapping[TensorEntry, bytes], originals: Originals
+    ) -> Report:
+        """Return what rank 0 has asked for, and what is this rank's own."""
+        carried = {}
+        if self._rank != 0:
+            small = (entry for entry in self._own_entries if entry.nbytes < SMALL_BYTES)
+            carried = {entry: _bytes_of(self.tensors[entry]) for entry in small}
+        return Report(
+            index=self.index if self._rank in requests.index_from else None,
+            trees={name: self._trees[name] for name in requests.trees_from.get(self._rank, ())},
+            versions=self._versions(measured, originals) if requests.wants_versions else None,
+            own=self.tree[EXTRAS]["ranks"][self._rank],
+            own_entries=[entry for entry in self._own_entries if entry not in carried],
+            carried=carried,
+        )
+
+    def shard_shapes(self) -> set[tuple[int, ...]]:
+        """Return the shapes that a plain copy of one of this rank's parameter shards would have."""
+        return {
+            tuple(shape)
+            for entry, tensor in self.tensors.items()
+            if isinstance(tensor, ShardedTensor) and entry.role >= Role.FROZEN
+            for shape in tensor.shard_shapes()
+        }
+
+    def _may_be_replicated(self, part: Part, has_copies: bool) -> bool:
+        if isinstance(part, Grid):
+            return part.cell_count < self._world_size
+        return has_copies
+
+    def _overwritten_by_ddp(self, capture: Capture) -> set[TensorEntry]:
+        entries = set()
+        for name, module in capture.modules.items():
+            for key in broadcast_keys(module, self._world_size):
+                ref = self.tree[name].get(key)
+                is_alone = isinstance(ref, TensorRef) and not ref.entry.views
+                if is_alone and ref.entry.role == Role.BUFFER:
+                    entries.add(ref.entry)
+        return entries
+
+    def _versions(self, measured: Mapping[TensorEntry, bytes], originals: Originals) -> Versions:
+        unchanged = (
+            position
+            for position, entry in enumerate(self.index)
+            if entry in measured and not isinstance(self.tensors[entry], ShardedTensor)
+            if originals.is_unchanged(self.tensors[entry], measured[entry])
+        )
+        in_order = b"".join(measured.get(entry, _NOT_COMPARED) for entry in self.index)
+        return Versions(in_order, frozenset(unchanged))
+
+
+def _own_entries(tree: dict[str, Any], tensors: Tensors) -> dict[TensorEntry, None]:
+    """Return the entries that only a rank's own state, or rank 0's `args`, refers to."""
+    own = [e for e in tensors if e.path[0] == "args" or e.path[:2] == (EXTRAS, "ranks")]
+    if any(entry.views for entry in own):  # shared tensors may lie in the same memory
+        objects = [tree[name] for name in tree if name not in (EXTRAS, "args")]
+        shared = set(entries_in([objects, tree[EXTRAS]["about"]]))
+        own = [entry for entry in own if entry not in shared]
+    return dict.fromkeys(own)
+
+
+def _traits(capture: Capture, registry: Registry) -> dict[str, Traits]:
+    declared = {name: ignored_keys(module) for name, module in capture.modules.items()}
+    traits = {}
+    for name in capture.values:
+        keys = declared.get(name, set())
+        follows_model = is_average(registry, name)
+        if follows_model:
+            keys = keys | declared.get("model", set())
+        traits[name] = Traits(
+            is_module=name in capture.modules,
+            is_optimizer=name in capture.optimizers,
+            is_average=follows_model,
+            is_partial=name in capture.partial,
+            declared=tuple(sorted(keys)),
+        )
+    return traits
+
+
+def _joined(parts: list[bytes]) -> bytes:
+    return parts[0] if len(parts) == 1 else xxhash.xxh3_128_digest(b"".join(parts))
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    values = compact_on_host(tensor)
+    return bytes(host_bytes(values, values.nbytes))

@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple, NotRequired, TypedDict
 import torch
 
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.objects.huggingface.records import Description
 from ckptmgr.objects.internals import Versions
 from ckptmgr.serialization.plain import Note
 
@@ -32,6 +33,7 @@ ObjectMetadata = TypedDict(
         "trainable": list[str],
         "constants": Mapping[str, Sample],
         "frozen": Mapping[str, str],
+        "huggingface": Mapping[str, Description],
         # A moving average
         "counters": Mapping[str, object],
         "shadows": list[list[str]] | None,

@@ -15,6 +15,7 @@ from ckptmgr.objects.conditions import Conditions, in_modes
 from ckptmgr.objects.frozen import put_back
 from ckptmgr.objects.fsdp import drop_gathered, is_managed, unflattened
 from ckptmgr.objects.handlers.base import Handler, bind_shards
+from ckptmgr.objects.huggingface import Descriptions
 from ckptmgr.objects.internals import (
     key_loader,
     own_buffers,
@@ -47,6 +48,7 @@ class ModuleHandler(Handler):
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
+        self._descriptions = Descriptions()
         self._conditions: Conditions | None = None
         self._built: dict[str, torch.Size | None] = {}
         self.reshaped: set[int] = set()
@@ -60,9 +62,13 @@ class ModuleHandler(Handler):
     def note_built(self) -> None:
         self._conditions = Conditions(self._find())
         self._built = _shapes(self._find())
+        self._descriptions.of(self._find())  # now, so that the first save need not
 
     def describe(self) -> ObjectMetadata:
-        return self._conditions.describe(self._find()) if self._conditions else {}
+        metadata = self._conditions.describe(self._find()) if self._conditions else {}
+        if descriptions := self._descriptions.of(self._find()):
+            metadata["huggingface"] = descriptions
+        return metadata
 
     def is_checked(self) -> bool:
         # What is sharded, lazy or quantized cannot be put back.

@@ -6,13 +6,24 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks import bounds, cluster, local, long_runs, remote, report, scale, sharded, trainer
+from benchmarks import (
+    bounds,
+    cluster,
+    local,
+    long_runs,
+    remote,
+    report,
+    scale,
+    serving,
+    sharded,
+    trainer,
+)
 from benchmarks.measure import Results
 
 TRIALS = [local.blocking, local.small_tensors, local.background, local.hundred_saves]
 TRIALS += [local.growth, local.idle]
 TRIALS += [remote.s3, remote.far_s3, remote.frozen, sharded.sharded, local.listing]
-TRIALS += [long_runs.long_runs, trainer.trainer]
+TRIALS += [long_runs.long_runs, trainer.trainer, serving.serving]
 TRIALS += [cluster.cluster, bounds.memory_bounds, bounds.agreement, bounds.plain_data]
 TRIALS += [scale.planners, scale.coordinators]
 SECTIONS = {trial.__name__: trial for trial in TRIALS}

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import bounds, cluster, long_runs, scale, sharded, trainer
+from benchmarks import bounds, cluster, long_runs, scale, serving, sharded, trainer
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, RAW
 from benchmarks.remote import BARE, ONE, SAMPLE_BYTES, UPLOAD_FILE
 
@@ -91,6 +91,12 @@ def targets(results):
         ratio(trainer.WHOLE, trainer.OWN),
         "≤ 0.33",
     )
+    yield (
+        "Extra memory of an export from a checkpoint, 3.2 GB / 0.32 GB",
+        lambda: worst(serving.LARGE, "peak") / worst(serving.SMALL, "peak"),
+        "≤ 1.5",
+    )
+    yield "Recording a config at a save, ms", lambda: median(serving.CONFIG, OURS) * 1e3, "≤ 1"
     young, old = long_runs.YOUNG, long_runs.OLD
     for policy in long_runs.POLICIES:
         tasks = [long_runs.save_task(policy, count) for count in (old, young)]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
@@ -19,8 +19,6 @@ from ckptmgr.config.export import ExportConfig
 from ckptmgr.config.manager import CheckpointConfig, read_config
 from ckptmgr.config.policy import Every, Keep
 from ckptmgr.config.weights import InitFrom
-from ckptmgr.deploy import Artifact
-from ckptmgr.deploy.finish import Exporter
 from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
@@ -44,6 +42,9 @@ from ckptmgr.schedule.stopping import Stopping
 from ckptmgr.stats import OnStats
 from ckptmgr.storage import Location
 from ckptmgr.weights.loading import initialize
+
+if TYPE_CHECKING:
+    from ckptmgr.deploy import Artifact
 
 Modules = torch.nn.Module | Mapping[str, torch.nn.Module] | Sequence[torch.nn.Module]
 
@@ -182,9 +183,13 @@ class CheckpointManager:
         self._folders = folders
         self._tracker = tracker
         self._on_stats = on_stats
-        self._exporter = config.export and Exporter(
-            config.export, config.keep, folders, coordinator, model, model_ema
-        )
+        self._exporter = None
+        if config.export:
+            from ckptmgr.deploy.finish import Exporter  # only a run that exports pays for deploy/
+
+            self._exporter = Exporter(
+                config.export, config.keep, folders, coordinator, model, model_ema
+            )
         self._links = Links()
         self._frozen = FrozenBase(registry, config.skip_frozen)
         self._originals = Originals(registry)
@@ -371,7 +376,7 @@ class CheckpointManager:
         finally:
             self._release()
 
-    def finish(self) -> dict[str, Artifact]:
+    def finish(self) -> "dict[str, Artifact]":
         """End training: save the last N given to `maybe_save` if unsaved, wait, export and close.
 
         Return the artifacts by format. If it fails, the manager stays open, so the call can be

@@ -228,6 +228,7 @@ def average(**arguments: object) -> None:
 
 @main.command(
     epilog=_examples(
+        "export run out -f huggingface --best eval_loss --precision bf16",
         "export run/checkpoint-9.pth out --model nets:small -f onnx --input x:2x3x224x224",
         "export run out --model nets:lm -f pt2 --input ids:2x64:int64:0:1000",
         "export run out --model nets:lm -f onnx --inputs ids.pt --dynamic-axis ids:1:tokens",
@@ -235,7 +236,11 @@ def average(**arguments: object) -> None:
 )
 @click.argument("checkpoint")
 @click.argument("directory")
-@click.option("--model", metavar="MODULE:FACTORY", required=True, help="What builds the model.")
+@click.option(
+    "--model",
+    metavar="MODULE:FACTORY",
+    help="What builds the model. The huggingface format needs none.",
+)
 @click.option("-f", "--format", "formats", type=_one_of(*get_args(Format)), multiple=True)
 @click.option(
     "--input",

@@ -18,12 +18,13 @@ from ckptmgr.deploy.copying import private_copy
 from ckptmgr.deploy.errors import ModelLoadError
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import open_job
+from ckptmgr.deploy.loading import load_entry
 from ckptmgr.deploy.manifest import MANIFEST, Destination
 from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import torchscript
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.errors import ConflictError, DamagedError, NotFoundError
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.objects.digests import digest
 from ckptmgr.objects.internals import MODULE_INTERNALS
 from ckptmgr.objects.value_hashes import members
@@ -60,16 +61,18 @@ def cached_torchscript(
         "dynamic_axes": dynamic_axes,
         "tolerance": tolerance,
     }
-    require(config := ExportConfig(formats=("torchscript",), **settings))
+    config = ExportConfig(formats=("torchscript",), **settings)
+    require(config)
     is_ours = not directory
     directory = directory or f"{str(checkpoint).rstrip('/')}.torchscript"
-    cache, copy = Destination(directory, storage_options), private_copy(model)
-    cache.is_scratch = is_ours
+    copy = private_copy(model)
     options = options_for(checkpoint, [directory], storage_options)
     load_weights(copy, checkpoint, storage_options=options)
     bound = Inputs(copy, config, options_for(config.inputs, [directory], storage_options))
     key = _key(copy, bound, config)
-    module = _look_up(cache, key, is_ours)
+
+    cache = _open_cache(directory, storage_options, is_ours)
+    module = _look_up(cache, key)
     if module is None:
         with open_job(copy, bound, config) as job:
             path, entry = produce(job, "torchscript", {"checkpoint": str(checkpoint), "key": key})
@@ -78,33 +81,47 @@ def cached_torchscript(
     return module
 
 
-def _look_up(cache: Destination, key: str, is_ours: bool) -> "torch.jit.ScriptModule | None":
+def _open_cache(
+    directory: Location, options: Mapping[str, object] | None, is_ours: bool
+) -> Destination:
+    """Return the cache, after discarding a manifest that cannot be read."""
+    cache = Destination(directory, options, is_scratch=is_ours)
     try:
-        entries = cache.entries()
+        cache.entries()
     except (DamagedError, ConflictError) as error:
         if isinstance(error, ConflictError) and not is_ours:
             raise
-        log.warning("Rebuilding a damaged cache. %s", error)
+        _warn_of_damage(error)
         cache.folder.delete(MANIFEST)
-        cache.is_scratch = True
-        return None
+        return Destination(directory, options, is_scratch=True)
+    return cache
+
+
+def _look_up(cache: Destination, key: str) -> "torch.jit.ScriptModule | None":
     try:
-        entry = entries.get("torchscript")
-        return cache.load(entry) if entry and entry["source"].get("key") == key else None
+        entry = cache.entries().get("torchscript")
+        if entry and entry["source"].get("key") == key:
+            module: torch.jit.ScriptModule = load_entry(cache.folder.url, cache.options, entry)
+            return module
     except (DamagedError, NotFoundError, ModelLoadError, KeyError) as error:
-        log.warning("Rebuilding a damaged cache. %s", error)
-        return None
+        _warn_of_damage(error)
+    return None
+
+
+def _warn_of_damage(error: Exception) -> None:
+    warn("damaged-cache", f"Rebuilding a damaged cache. {error}")
 
 
 def _key(model: nn.Module, inputs: Inputs, config: ExportConfig) -> str:
     tensors = (*model.named_parameters(), *model.named_buffers())
+    classes = {kind for part in model.modules() for kind in type(part).__mro__}
     facts = [
         torch.__version__,
         config.model_dump(exclude={"inputs"}),
         [(name, digest(tensor)) for name, tensor in tensors],
         [(item.name, item.keyword, item.example.dtype, item.example.shape) for item in inputs],
         [(name, type(part).__qualname__, _settings(part)) for name, part in model.named_modules()],
-        sorted(map(_source, {kind for part in model.modules() for kind in type(part).__mro__})),
+        sorted(_source(kind) for kind in classes),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -118,8 +135,10 @@ def _facts(value: object, depth: int = 0) -> object:
     """Return a comparable form of a value, which is the same in every process."""
     if isinstance(value, int | float | str | Enum | torch.dtype | None):
         return value
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return digest(value) if isinstance(value, torch.Tensor) else repr(value.tolist())
+    if isinstance(value, torch.Tensor):
+        return digest(value)
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist())
     if isinstance(value, nn.Module | ModuleType) or depth > _MAX_DEPTH:
         return None
     if isinstance(value, set | frozenset):

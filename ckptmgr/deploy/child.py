@@ -11,7 +11,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from typing import ParamSpec, TypeVar
+from subprocess import PIPE
+from typing import IO, NamedTuple, ParamSpec, TypeVar
 
 from ckptmgr.deploy.errors import describe
 from ckptmgr.errors import CheckpointError
@@ -23,34 +24,39 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from ckptmgr.deploy.child impo
 _LOG_TAIL_BYTES = 600
 
 
+class _Running(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    log: IO[bytes]
+
+
 class Child:
     """Serves one call after another, since each start costs an import of torch."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._running: _Running | None = None
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self) -> _Running:
         """Start the process if there is none, and do not wait for it."""
-        if self._process is None:
-            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
-            command, pipe = [sys.executable, "-c", _START, *map(str, sys.path)], subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._log)
-        return self._process
+        if self._running is None:
+            log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+            command = [sys.executable, "-c", _START, *map(str, sys.path)]
+            process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log)
+            self._running = _Running(process, log)
+        return self._running
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Return what `function` returns there. A crash or foreign error is a `RuntimeError`."""
-        process = self.start()
+        process, log = self.start()
         assert process.stdin
         assert process.stdout
+        result: T
         try:
             process.stdin.write(pickle.dumps((function, args, kwargs)))
             process.stdin.flush()
-            result: T
             result, error = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = process.wait()
-            self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-            last_words = self._log.read().decode(errors="replace")
+            last_words = _tail(log)
             self.stop()
             how = signal.strsignal(-status) if status < 0 else f"status {status}"
             raise RuntimeError(f"the child process died ({how}). {last_words}") from None
@@ -60,10 +66,18 @@ class Child:
 
     def stop(self) -> None:
         """End the process, if there is one."""
-        process, self._process = self._process, None
-        if process is not None:
-            with suppress(BrokenPipeError), self._log, process:
-                process.kill()
+        if self._running is None:
+            return
+        process, log = self._running
+        self._running = None
+        with suppress(BrokenPipeError), log, process:
+            process.kill()
+
+
+def _tail(log: IO[bytes]) -> str:
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(size - _LOG_TAIL_BYTES, 0))
+    return log.read().decode(errors="replace")
 
 
 def serve() -> None:

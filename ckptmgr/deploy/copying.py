@@ -20,7 +20,8 @@ from ckptmgr.index.shards import is_a, is_sharded
 from ckptmgr.objects.fsdp import FLAT
 from ckptmgr.objects.wrappers import bare
 
-_FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
+_FSDP1 = "FullyShardedDataParallel"
+_FSDP2 = "FSDPModule"
 _QUANTIZED = "Params4bit", "Int8Params"
 _DISTRIBUTED_ATTRIBUTES = ("__composable_api", "_fsdp", "_is_fsdp", FLAT)
 
@@ -29,8 +30,10 @@ Omit = Callable[[nn.Module], Collection[str]]
 
 def takes_all_ranks(model: object) -> bool:
     """Tell whether the model is sharded, so that every rank must help to copy it."""
-    parts = (*model.modules(), *model.parameters()) if isinstance(model, nn.Module) else ()
-    return any(is_sharded(part) or is_a(part, _FSDP1, _FSDP2) for part in parts)
+    if not isinstance(model, nn.Module):
+        return False
+    has_fsdp = any(is_a(part, _FSDP1, _FSDP2) for part in model.modules())
+    return has_fsdp or any(map(is_sharded, model.parameters()))
 
 
 def unfilled(model: nn.Module) -> list[str]:
@@ -57,7 +60,8 @@ def private_copy(
         _unsharded(model),
         bare(model) as root,
     ):
-        memo = _gather(root, wanted, omit(root) if omit else ())
+        omitted = omit(root) if omit else ()
+        memo = _gather(root, wanted, omitted)
         return _copy(root, memo) if wanted else None
 
 
@@ -91,10 +95,13 @@ def _gather(root: nn.Module, wanted: bool, omitted: Collection[str]) -> dict[int
             whole = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
         else:
             whole = tensor.detach()
-        if wanted:
-            whole = whole if whole.is_meta else whole.to("cpu", copy=True)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            memo[id(tensor)] = nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
+        if not wanted:
+            continue
+        if not whole.is_meta:
+            whole = whole.to("cpu", copy=True)
+        if isinstance(tensor, nn.Parameter):
+            whole = nn.Parameter(whole, tensor.requires_grad)
+        memo[id(tensor)] = whole
     return memo
 
 
@@ -131,55 +138,70 @@ def _copy(root: nn.Module, memo: dict[int, Any]) -> nn.Module:
         twin = copy.deepcopy(root, memo)
         for part in twin.modules():
             _tidy(vars(part), memo)
-    _rebind(twin, memo)
+    _Rebinding(memo).apply(twin)
     if hasattr(twin, "_jit_is_scripting"):  # or a tracer trips over a LightningModule's `trainer`
         twin._jit_is_scripting = True  # type: ignore[assignment]
     return twin
 
 
-def _rebind(twin: nn.Module, memo: dict[int, object]) -> None:
+class _Rebinding:
     """`deepcopy` shares functions, so a closure over the model would run the live one."""
 
-    def rebound(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(rebound, value))
-        if type(value) in (dict, OrderedDict):
-            return type(value)({key: rebound(item) for key, item in value.items()})
+    def __init__(self, memo: Mapping[int, object]) -> None:
+        self._memo = memo
+        self._functions: dict[int, FunctionType] = {}
+
+    def apply(self, twin: nn.Module) -> None:
+        """Point the functions that the copy's modules hold at the copy."""
+        for part in twin.modules():
+            for name, value in list(vars(part).items()):
+                if _holds_function(value):
+                    vars(part)[name] = self._rebound(value)
+
+    def _rebound(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (list, tuple):
+            return kind(self._rebound(item) for item in value)
+        if kind in (dict, OrderedDict):
+            return kind({key: self._rebound(item) for key, item in value.items()})
         if isinstance(value, MethodType):  # a `forward` that was patched, around the old one
-            return MethodType(rebound(value.__func__), value.__self__)
-        if not isinstance(value, FunctionType) or not (value.__closure__ or value.__defaults__):
-            return value
-        if id(value) not in functions:
-            cells = tuple(CellType() for _ in value.__closure__ or ())
-            functions[id(value)] = new = FunctionType(
-                value.__code__, value.__globals__, None, None, cells
-            )
-            update_wrapper(new, value)
-            new.__kwdefaults__ = value.__kwdefaults__
-            new.__defaults__ = tuple(map(copied, value.__defaults__ or ()))
-            for cell, old in zip(cells, value.__closure__ or (), strict=True):
-                with suppress(ValueError):  # it is empty
-                    cell.cell_contents = copied(old.cell_contents)
-        return functions[id(value)]
+            return MethodType(self._rebound(value.__func__), value.__self__)
+        if isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__):
+            return self._function(value)
+        return value
 
-    def copied(value: object) -> object:
+    def _function(self, old: FunctionType) -> FunctionType:
+        if id(old) in self._functions:
+            return self._functions[id(old)]
+        old_cells = old.__closure__ or ()
+        cells = tuple(CellType() for _ in old_cells)
+        new = FunctionType(old.__code__, old.__globals__, None, None, cells)
+        self._functions[id(old)] = new  # now, since a function may refer to itself
+        update_wrapper(new, old)
+        new.__kwdefaults__ = old.__kwdefaults__
+        new.__defaults__ = tuple(self._counterpart(value) for value in old.__defaults__ or ())
+        for cell, old_cell in zip(cells, old_cells, strict=True):
+            with suppress(ValueError):  # it is empty
+                cell.cell_contents = self._counterpart(old_cell.cell_contents)
+        return new
+
+    def _counterpart(self, value: object) -> object:
         if isinstance(value, MethodType):
-            return MethodType(value.__func__, copied(value.__self__))
+            return MethodType(value.__func__, self._counterpart(value.__self__))
         if isinstance(value, FunctionType):
-            return rebound(value)
-        return value if memo.get(id(value)) is None else memo[id(value)]
-
-    functions: dict[int, FunctionType] = {}
-    for part in twin.modules():
-        for name, value in list(vars(part).items()):
-            if _holds_function(value):
-                vars(part)[name] = rebound(value)
+            return self._rebound(value)
+        copied = self._memo.get(id(value))
+        return value if copied is None else copied
 
 
 def _holds_function(value: object) -> bool:
-    value = [*value.values()] if isinstance(value, dict) else value
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(each, FunctionType | MethodType) for each in items)
+    if isinstance(value, dict):
+        items = list(value.values())
+    elif isinstance(value, list | tuple):
+        items = list(value)
+    else:
+        items = [value]
+    return any(isinstance(item, FunctionType | MethodType) for item in items)
 
 
 def _is_distributed(hook: object) -> bool:

@@ -1,14 +1,15 @@
 """Engine folders: `rank{R}.engine` for each rank, and `config.json` to say that all are there."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 
-from ckptmgr.deploy import transfer
+from ckptmgr.deploy import whole_files
+from ckptmgr.deploy.entries import FileDigest
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError, NotFoundError
@@ -62,13 +63,11 @@ class Engine:
         with coordinator.call("Engine.save()"):
             with ExitStack() as stack:
                 with coordinator.phase("upload") as phase:
-                    with failing_as(
-                        CheckpointError, "An engine's settings must be serializable as JSON"
-                    ):
-                        transfer.to_json(config)
+                    _require_json(config)
                     files = _files(data, coordinator)
-                    commit = stack.enter_context(transfer.uploading(folder, files))
-                    sent = phase.gather({n: transfer.digest_of(b) for n, b in files.items()})
+                    commit = stack.enter_context(whole_files.uploading(folder, files))
+                    own = {name: whole_files.digest_of(engine) for name, engine in files.items()}
+                    sent = phase.gather(own)
                 with coordinator.phase("withdraw the old config"):
                     if coordinator.rank == 0:
                         folder.delete(CONFIG)
@@ -76,12 +75,7 @@ class Engine:
                     commit()
             with coordinator.phase("write the config"):
                 if coordinator.rank == 0:
-                    digests = {n: d for each in sent.value.values() for n, d in each.items()}
-                    for name in filter(_ENGINE.fullmatch, folder.sizes().keys() - digests.keys()):
-                        folder.delete(name)
-                    text = transfer.to_json(config | {"digests": digests})
-                    with transfer.uploading(folder, {CONFIG: text}) as commit:
-                        commit()
+                    _conclude(folder, config, sent.value.values())
 
     @classmethod
     def load(
@@ -97,14 +91,15 @@ class Engine:
             NotFoundError: If the folder is unfinished, or has no such rank.
             DamagedError: If the engine does not match its digest.
         """
-        folder, name = open_folder(directory, storage_options), f"rank{rank}.engine"
+        folder = open_folder(directory, storage_options)
+        name = f"rank{rank}.engine"
         config = _read_config(folder)
         digests = config.get("digests")
         if digests and name not in digests:
             raise NotFoundError(f"{folder.url} has no rank {rank}. It has {', '.join(digests)}.")
-        data = transfer.read_bytes(folder, name)
+        data = whole_files.read_bytes(folder, name)
         if digests:
-            transfer.check_digest(data, digests[name], folder.locate(name))
+            whole_files.check_digest(data, digests[name], folder.locate(name))
         return cls(
             data=data,
             rank=rank,
@@ -121,18 +116,46 @@ class Engine:
         return _read_config(open_folder(directory, storage_options)).get("version")
 
 
-def _files(data: Any, coordinator: Coordinator) -> dict[str, bytes]:
-    engines = data if isinstance(data, list | tuple) else [data]
+def _require_json(config: Mapping[str, object]) -> None:
+    with failing_as(CheckpointError, "An engine's settings must be serializable as JSON"):
+        whole_files.to_json(config)
+
+
+def _files(data: bytes | Sequence[bytes], coordinator: Coordinator) -> dict[str, bytes]:
+    """Return this rank's engines by the names of their files."""
+    given = data if isinstance(data, list | tuple) else [data]
     with failing_as(CheckpointError, "An engine must be bytes"):
-        contents = [each if type(each) is bytes else bytes(memoryview(each)) for each in engines]
-    if not contents or not all(contents) or (coordinator.size > 1 and len(contents) > 1):
+        engines = [_as_bytes(engine) for engine in given]
+    has_too_many = coordinator.size > 1 and len(engines) > 1
+    if has_too_many or not engines or not all(engines):
         raise CheckpointError("Each rank needs one engine, which is not empty.")
-    return {f"rank{rank}.engine": each for rank, each in enumerate(contents, coordinator.rank)}
+    return {f"rank{rank}.engine": engine for rank, engine in enumerate(engines, coordinator.rank)}
+
+
+def _as_bytes(engine: Any) -> bytes:
+    if isinstance(engine, bytes):
+        return engine
+    return bytes(memoryview(engine))  # as TensorRT's own buffer is
+
+
+def _conclude(
+    folder: Folder, config: Mapping[str, object], by_rank: Iterable[Mapping[str, FileDigest]]
+) -> None:
+    """Delete the engines of ranks that there no longer are, and write the config."""
+    digests: dict[str, FileDigest] = {}
+    for own in by_rank:
+        digests.update(own)
+    for name in folder.sizes():
+        if _ENGINE.fullmatch(name) and name not in digests:
+            folder.delete(name)
+    text = whole_files.to_json({**config, "digests": digests})
+    with whole_files.uploading(folder, {CONFIG: text}) as commit:
+        commit()
 
 
 def _read_config(folder: Folder) -> dict[str, Any]:
     try:
-        return transfer.read_json(folder, CONFIG)
+        return whole_files.read_json(folder, CONFIG)
     except NotFoundError:
         raise NotFoundError(
             f"{folder.url} has no {CONFIG}, so it is not an engine folder, or not a finished one."

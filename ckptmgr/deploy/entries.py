@@ -1,22 +1,25 @@
 """What `manifest.json` holds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import NotRequired, TypedDict
 
 from ckptmgr.config.export import Format, Mode
+from ckptmgr.secrets import mask_urls
+from ckptmgr.versions import installed, library_versions
 
 Source = Mapping[str, str | None]
 """Where the weights came from."""
 
 
-class Digest(TypedDict):
+class FileDigest(TypedDict):
     """A file's size in bytes, and its hash."""
 
     size: int
     sha256: str
 
 
-class TensorEntry(TypedDict):
+class Port(TypedDict):
     """An input or output. A dynamic axis has its name in place of a size."""
 
     name: str
@@ -40,8 +43,8 @@ class Entry(TypedDict, total=False):
     time: str
     precision: str
     device: str
-    inputs: list[TensorEntry]
-    outputs: list[TensorEntry]
+    inputs: list[Port]
+    outputs: list[Port]
     versions: Mapping[str, str]
 
     verified: bool
@@ -50,7 +53,7 @@ class Entry(TypedDict, total=False):
     checks: Checks
 
     path: str
-    files: dict[str, Digest]
+    files: dict[str, FileDigest]
 
     # Each of the rest is for one or two formats.
     mode: Mode
@@ -60,6 +63,7 @@ class Entry(TypedDict, total=False):
     profile: dict[str, dict[str, list[int]]]
     compiled: bool
     target: str
+    library: str | None
     architecture: str
     adapter: str | None
 
@@ -70,3 +74,16 @@ class Manifest(TypedDict):
     ckptmgr_manifest: int
     artifacts: dict[str, Entry]
     begun: NotRequired[list[str]]
+
+
+def new_entry(format: Format, source: Source, packages: Iterable[str]) -> Entry:
+    """Begin the entry of an artifact that depends on these packages, and takes no inputs."""
+    return {
+        "format": format,
+        "source": {key: value and mask_urls(value) for key, value in source.items()},
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "device": "cpu",
+        "inputs": [],
+        "outputs": [],
+        "versions": library_versions() | installed(*packages),
+    }

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
+from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.errors import CheckpointError
-
-if TYPE_CHECKING:
-    from ckptmgr.deploy.manifest import Artifact
 
 _MOST_CHARACTERS = 1500
 
@@ -15,7 +12,7 @@ _MOST_CHARACTERS = 1500
 class ExportError(CheckpointError):
     """A format was not published. `artifacts` has those of the same call that were, by format."""
 
-    artifacts: Mapping[str, "Artifact"] = {}
+    artifacts: Mapping[str, Artifact] = {}
 
 
 class ModelLoadError(ExportError):
@@ -43,5 +40,8 @@ def failing_as(kind: type[CheckpointError], what: str, advice: str = "") -> Iter
 
 def describe(error: BaseException) -> str:
     """Return the start and end of an error's text, which may hold a whole graph."""
-    text, half = f"{type(error).__name__}: {error}".strip(), _MOST_CHARACTERS // 2
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    text = f"{type(error).__name__}: {error}".strip()
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]} [...] {text[-half:]}"

@@ -1,20 +1,25 @@
 """The export that `finish()` runs: which weights, on which rank, and what is checked early."""
 
+from functools import partial
+
 from torch import nn
 
 from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.config.policy import Retention, keeps_best, ranking
-from ckptmgr.deploy.entries import Source
+from ckptmgr.deploy.artifact import Artifact
+from ckptmgr.deploy.huggingface.from_checkpoint import processor_files_in
+from ckptmgr.deploy.huggingface.from_model import require_pretrained
 from ckptmgr.deploy.inputs import Inputs
-from ckptmgr.deploy.manifest import Artifact, Destination
-from ckptmgr.deploy.pipeline import export_on_main, rehearse
-from ckptmgr.deploy.targets.huggingface import require_pretrained
+from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.pipeline import Prepared, export_on_main, rehearse
+from ckptmgr.deploy.targets import main_names
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError
 from ckptmgr.files import load
+from ckptmgr.formats import open_checkpoint
 from ckptmgr.objects.handlers.averages import Shadows, copy_in
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.loads import Mismatch
@@ -33,8 +38,12 @@ class Exporter:
         model: object,
         model_ema: object,
     ) -> None:
-        self._config, self._keep, self._model, self._ema = config, keep, model, model_ema
-        self._folders, self._coordinator = folders, coordinator
+        self._config = config
+        self._keep = keep
+        self._folders = folders
+        self._coordinator = coordinator
+        self._model = model
+        self._ema = model_ema
         directory = config.directory or folders.history.folder.locate("export")
         self._destination = Destination(directory, folders.options_for(directory))
         self._inputs: Inputs | None = None
@@ -49,37 +58,53 @@ class Exporter:
             require_pretrained(module)
         if coordinator.is_leader:  # only rank 0 need see the inputs, or have room for a copy
             if config.directory:
-                self._destination.require_room(config)
+                self._destination.require_room(main_names(config))
             self._inputs = self._read_inputs(module)
             rehearse(module, self._inputs, config)
 
     def export(self, number: int | None) -> dict[str, Artifact]:
         """Export on rank 0, whose last save was N=`number`. Every rank gets the artifacts."""
-        folders, config = self._folders, self._config
-        shadows = copy_in(self._ema, self._model, is_sure=True)
-
-        def prepare(copy: nn.Module) -> tuple[Inputs, Source]:
-            if config.weights == "best":
-                path: str | None = self._load_best(copy, folders.best())
-            else:
-                path = next((i.path for i in folders.checkpoints() if i.number == number), None)
-            if config.weights == "ema" and isinstance(shadows, Shadows):
-                copy.load_state_dict(shadows.state_dict(), strict=False)
-            source = {"checkpoint": path, "weights": config.weights}
-            return self._inputs or self._read_inputs(copy), source
-
-        model = self._module()
+        prepare = partial(self._prepare, number)
         return export_on_main(
-            self._coordinator, "finish()", model, config, self._destination, prepare
+            self._coordinator, "finish()", self._module(), self._config, self._destination, prepare
         )
 
+    def _prepare(self, number: int | None, copy: nn.Module) -> Prepared:
+        """Give rank 0's copy the weights that are wanted."""
+        weights = self._config.weights
+        paths = {info.number: info.path for info in self._folders.checkpoints()}
+        path = None if number is None else paths.get(number)
+        if weights == "best":
+            path = self._load_best(copy, self._folders.best())
+        elif weights == "ema":
+            average = self._average()
+            if isinstance(average, Shadows):
+                copy.load_state_dict(average.state_dict(), strict=False)
+
+        inputs = self._inputs or self._read_inputs(copy)
+        source = {"checkpoint": path, "weights": weights}
+        if paths and "huggingface" in self._config.formats:
+            return Prepared(inputs, source, self._processor_files(path or paths[max(paths)]))
+        return Prepared(inputs, source)
+
+    def _processor_files(self, path: str) -> dict[str, bytes]:
+        with open_checkpoint(path, self._folders.options_for(path)) as reader:
+            return processor_files_in(reader)
+
+    def _average(self) -> nn.Module | None:
+        return copy_in(self._ema, self._model, is_sure=True)
+
     def _module(self) -> nn.Module:
-        keyword, module = "model", self._model
+        """Return the module to copy. An average that is a list goes into a copy of the model."""
+        keyword = "model"
+        module = self._model
         if self._config.weights == "ema":
-            keyword, module = "model_ema", copy_in(self._ema, self._model, is_sure=True)
-            if isinstance(module, Shadows):  # `export` puts them into a copy of the model
-                module.require_whole()
-                module = self._model
+            keyword = "model_ema"
+            average = self._average()
+            if isinstance(average, Shadows):
+                average.require_whole()
+            else:
+                module = average
         if not isinstance(module, nn.Module):
             raise CheckpointError(
                 f"Exporting the {self._config.weights} weights needs a module in {keyword}=."

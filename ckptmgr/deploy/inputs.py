@@ -30,8 +30,10 @@ class Input:
 
     def shape(self, sizes: Mapping[str, int]) -> list[int]:
         """Return its shape when the named axes have these sizes."""
-        given = enumerate(self.example.shape)
-        return [sizes[self.axes[axis]] if axis in self.axes else size for axis, size in given]
+        shape = list(self.example.shape)
+        for axis, name in self.axes.items():
+            shape[axis] = sizes[name]
+        return shape
 
     def resized(self, sizes: Mapping[str, int]) -> torch.Tensor:
         """Return the example, cut or repeated to these sizes."""
@@ -64,14 +66,16 @@ class Inputs(list[Input]):
         if config.inputs is None:
             return
         given = config.inputs
-        given = load(given, storage_options=options) if isinstance(given, str) else given
+        if isinstance(given, str):
+            given = load(given, storage_options=options)
         inputs = _rename(_bind(given, *parameters_of(model)), config.input_names)
         for item, axes in zip(inputs, _axes(inputs, config.dynamic_axes), strict=True):
             dtype = DTYPES[config.precision] if item.example.is_floating_point() else None
             example = item.example.detach().to("cpu", dtype, copy=True).contiguous()
             self.append(replace(item, example=example, axes=axes))
         self._measure_axes()
-        if "tensorrt" in config.formats and (free := self.sizes.keys() - {BATCH, *self.ranges}):
+        free = self.sizes.keys() - {BATCH, *self.ranges}
+        if free and "tensorrt" in config.formats:
             raise CheckpointError(
                 "TensorRT must know the least and greatest size of an axis. Give them, as in "
                 f"axis_ranges={{{min(free)!r}: (1, 512)}}."
@@ -81,7 +85,8 @@ class Inputs(list[Input]):
         found: dict[str, int] = {}
         for item in self:
             for axis, name in item.axes.items():
-                if found.setdefault(name, size := item.example.shape[axis]) != size or not size:
+                size = item.example.shape[axis]
+                if size == 0 or found.setdefault(name, size) != size:
                     raise CheckpointError(
                         f"The axis {name!r} has size {size} in {item.name}. It must have one size "
                         "in all inputs, and not 0: change the examples or dynamic_axes."
@@ -114,22 +119,44 @@ def call(
     function: Callable[..., object], keywords: Sequence[str | None], tensors: Sequence[torch.Tensor]
 ) -> object:
     """Call `function` with each tensor by its keyword, or by position if it has none."""
-    pairs = list(zip(keywords, tensors, strict=True))
-    return function(*(t for k, t in pairs if k is None), **{k: t for k, t in pairs if k})
+    by_position = []
+    by_keyword = {}
+    for name, tensor in zip(keywords, tensors, strict=True):
+        if name is None:
+            by_position.append(tensor)
+        else:
+            by_keyword[name] = tensor
+    return function(*by_position, **by_keyword)
 
 
-def _bind(given: Any, parameters: list[str], takes_any: bool) -> list[Input]:
+def _from_specs(specs: Sequence[InputSpec], parameters: list[str], takes_any: bool) -> list[Input]:
+    takes_only_keywords = takes_any and not parameters
+    is_named = takes_only_keywords or any(spec.name in parameters for spec in specs)
+    generator = torch.Generator().manual_seed(0)
+    inputs = []
+    for spec in specs:
+        name = spec.name if is_named else None
+        inputs.append(Input(spec.name, name, _example(spec, generator), spec.range))
+    return inputs
+
+
+def _by_position(values: Sequence[Any], parameters: list[str]) -> list[Input]:
+    inputs = []
+    for position, value in enumerate(values):
+        name = parameters[position] if position < len(parameters) else f"input_{position}"
+        inputs.append(Input(name, None, value))
+    return inputs
+
+
+def _bind(given: object, parameters: list[str], takes_any: bool) -> list[Input]:
     if isinstance(given, Mapping):
         inputs = [Input(str(name), str(name), value) for name, value in given.items()]
     elif isinstance(given, tuple) and all(isinstance(item, InputSpec) for item in given):
-        generator = torch.Generator().manual_seed(0)
-        inputs = [Input(s.name, s.name, _example(s, generator), s.range) for s in given]
-        if not any(item.name in parameters for item in inputs) and (parameters or not takes_any):
-            inputs = [replace(item, keyword=None) for item in inputs]
+        inputs = _from_specs(given, parameters, takes_any)
+    elif isinstance(given, list | tuple):
+        inputs = _by_position(given, parameters)
     else:
-        values = given if isinstance(given, list | tuple) else [given]
-        names = [*parameters, *(f"input_{i}" for i in range(len(parameters), len(values)))]
-        inputs = [Input(name, None, value) for name, value in zip(names, values, strict=False)]
+        inputs = _by_position([given], parameters)
     if not inputs:
         raise CheckpointError("inputs is empty. Give example tensors, a file of them, or specs.")
     for item in inputs:
@@ -161,8 +188,7 @@ def _axes(
     inputs: list[Input], given: Mapping[str, Mapping[int, str]] | None
 ) -> list[dict[int, str]]:
     if given is None:
-        batch = next((item.example.shape[:1] for item in inputs if item.example.ndim), None)
-        return [{0: BATCH} if item.example.shape[:1] == batch else {} for item in inputs]
+        return _batch_axes(inputs)
     ranks = {item.name: item.example.ndim for item in inputs}
     for name, axes in given.items():
         if name not in ranks:
@@ -172,12 +198,24 @@ def _axes(
             )
         if not all(-ranks[name] <= axis < ranks[name] for axis in axes):
             raise CheckpointError(f"{name} has {ranks[name]} axes, so it lacks one of {[*axes]}.")
-    return [{a % ranks[name]: label for a, label in given.get(name, {}).items()} for name in ranks]
+    found = []
+    for name, rank in ranks.items():
+        axes = given.get(name, {})
+        found.append({axis % rank: label for axis, label in axes.items()})
+    return found
+
+
+def _batch_axes(inputs: list[Input]) -> list[dict[int, str]]:
+    """Name the first axis of each input in which it is as long as in the first that has one."""
+    firsts = [item.example.shape[:1] for item in inputs]
+    batch = next(filter(None, firsts), None)
+    return [{0: BATCH} if first == batch else {} for first in firsts]
 
 
 def _example(spec: InputSpec, generator: torch.Generator) -> torch.Tensor:
     dtype = getattr(torch, spec.dtype)
-    low, high = spec.range or ((0, 2) if dtype is torch.bool else (-1, 1))
+    default = (0, 2) if dtype is torch.bool else (-1, 1)
+    low, high = spec.range or default
     try:
         return _draw(spec.shape, dtype, low, high, generator)
     except RuntimeError as error:
@@ -194,5 +232,6 @@ def _draw(
         int(low), int(high), shape, dtype=dtype, device="cpu", generator=generator
     )
     if (low, high) == (0, 2) and len(shape) > 1 and shape[-1] > 1:
-        values[..., 0], values[..., -1] = 1, 0  # a mask that hides a whole row has no one answer
+        values[..., 0] = 1  # a mask that hides a whole row has no one answer
+        values[..., -1] = 0
     return values

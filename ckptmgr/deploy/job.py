@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.deploy.child import Child
-from ckptmgr.deploy.entries import Entry, TensorEntry
+from ckptmgr.deploy.entries import Entry, Port
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.deploy.inputs import BATCH, DTYPES, Inputs, call
 from ckptmgr.deploy.outputs import flatten, plain_module
@@ -44,7 +44,10 @@ class Job:
     """One export of a private copy of the model."""
 
     def __init__(self, model: nn.Module, inputs: Inputs, config: ExportConfig, root: Path) -> None:
-        self.model, self.inputs, self.config, self._root = model, inputs, config, root
+        self.model = model
+        self.inputs = inputs
+        self.config = config
+        self._root = root
         self.child = Child()
         self.device = torch.device(config.device)
 
@@ -59,34 +62,20 @@ class Job:
     @cached_property
     def probes(self) -> list[Probe]:
         """The example; fresh values, with every dynamic axis resized; and a batch of one."""
-        sizes, generator = self.inputs.sizes, torch.Generator().manual_seed(1)
-
-        def fresh(sizes: Mapping[str, int]) -> Probe:
-            return self._probe(sizes, [item.fresh(sizes, generator) for item in self.inputs])
-
-        def resize(probe: Probe, name: str, choices: list[int]) -> Probe:
-            low, high = self.inputs.ranges.get(name, (1, max(choices)))
-            failure = CheckpointError(f"The range of {name!r} leaves no other size to check.")
-            for size in (size for size in choices if low <= size <= high):
-                try:
-                    return fresh({**probe.sizes, name: size})
-                except CheckpointError as error:
-                    failure = error
-            raise failure
-
-        example = other = self._probe(sizes, [item.resized(sizes) for item in self.inputs])
-        for name, size in sizes.items():
-            # The model may have a limit or a stride, and a size of 1 may only broadcast.
-            choices = [n for n in (size + 1, size * 2, size - 1, size // 2) if n > 1]
-            # Axes of equal size would hide a graph that mixes them up.
-            other = resize(other, name, sorted(choices, key=[*other.sizes.values()].__contains__))
-        probes = [example, other if sizes else fresh(sizes)]
+        sizes = self.inputs.sizes
+        generator = torch.Generator().manual_seed(1)
+        example = self._probe(sizes, [item.resized(sizes) for item in self.inputs])
+        probes = [example, self._resized_probe(generator)]
+        if BATCH not in sizes:
+            return probes
         try:
-            single = resize(example, BATCH, [1]) if BATCH in sizes else None
+            single = self._first_that_runs(sizes, BATCH, [1], generator)
         except CheckpointError:  # the model itself takes no such batch
-            single = None
+            return probes
         # Where `squeeze()` drops the batch axis, no graph can follow.
-        return [*probes, single] if single and _ranks(single) == _ranks(example) else probes
+        if _ranks(single) == _ranks(example):
+            probes.append(single)
+        return probes
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -106,12 +95,9 @@ class Job:
         """The inputs and outputs. A dynamic axis has its name in place of a size."""
         inputs = [_describe(item.name, item.example, item.axes) for item in self.inputs]
         outputs = []
-        for index, name in enumerate(self.output_names if self.inputs else ()):
-            tensors = [[*probe.outputs.values()][index] for probe in self.probes]
-            named = {tuple(p.sizes[axis] for p in self.probes): axis for axis in self.inputs.sizes}
-            series = enumerate(zip(*(tensor.shape for tensor in tensors), strict=False))
-            axes = {i: named.get(sizes, f"{name}_{i}") for i, sizes in series if len({*sizes}) > 1}
-            outputs.append(_describe(name, tensors[0], axes))
+        if self.inputs:
+            for position, name in enumerate(self.output_names):
+                outputs.append(self._describe_output(position, name))
         return {"inputs": inputs, "outputs": outputs}
 
     @cached_property
@@ -125,6 +111,49 @@ class Job:
         shapes = [dict.fromkeys(item.axes, torch.export.Dim.DYNAMIC) for item in self.inputs]
         return torch.export.export(self.module, self.example(), dynamic_shapes=shapes, strict=False)
 
+    def _describe_output(self, position: int, name: str) -> Port:
+        """Name each axis that varies from probe to probe, after an input's if it follows that."""
+        tensors = [list(probe.outputs.values())[position] for probe in self.probes]
+        input_axes = {}
+        for axis in self.inputs.sizes:
+            input_axes[tuple(probe.sizes[axis] for probe in self.probes)] = axis
+        axes = {}
+        for index, sizes in enumerate(zip(*(tensor.shape for tensor in tensors), strict=False)):
+            if len(set(sizes)) > 1:
+                axes[index] = input_axes.get(sizes, f"{name}_{index}")
+        return _describe(name, tensors[0], axes)
+
+    def _resized_probe(self, generator: torch.Generator) -> Probe:
+        """Return a probe of fresh values, with every dynamic axis at another size."""
+        sizes: Mapping[str, int] = self.inputs.sizes
+        if not sizes:
+            return self._fresh_probe(sizes, generator)
+        for name, size in self.inputs.sizes.items():
+            # The model may have a limit or a stride, and a size of 1 may only broadcast.
+            choices = [n for n in (size + 1, size * 2, size - 1, size // 2) if n > 1]
+            # Axes of equal size would hide a graph that mixes them up, so those go last.
+            unused = [n for n in choices if n not in sizes.values()]
+            used = [n for n in choices if n in sizes.values()]
+            probe = self._first_that_runs(sizes, name, unused + used, generator)
+            sizes = probe.sizes
+        return probe
+
+    def _first_that_runs(
+        self, sizes: Mapping[str, int], name: str, choices: list[int], generator: torch.Generator
+    ) -> Probe:
+        low, high = self.inputs.ranges.get(name, (1, max(choices)))
+        failure = CheckpointError(f"The range of {name!r} leaves no other size to check.")
+        for size in choices:
+            if low <= size <= high:
+                try:
+                    return self._fresh_probe({**sizes, name: size}, generator)
+                except CheckpointError as error:
+                    failure = error
+        raise failure
+
+    def _fresh_probe(self, sizes: Mapping[str, int], generator: torch.Generator) -> Probe:
+        return self._probe(sizes, [item.fresh(sizes, generator) for item in self.inputs])
+
     def _probe(self, sizes: Mapping[str, int], tensors: list[torch.Tensor]) -> Probe:
         shapes = {item.name: tuple(item.shape(sizes)) for item in self.inputs}
         advice = "Check inputs, precision and dynamic_axes."
@@ -136,8 +165,32 @@ class Job:
 
 @contextmanager
 def open_job(model: nn.Module, inputs: Inputs, config: ExportConfig) -> Iterator[Job]:
-    """Cast a private copy, and try it on the inputs. On leaving, the process is as it was found."""
+    """Cast a private copy, and try it on the inputs."""
     device = torch.device(config.device)
+    with undisturbed(device), scratch_folder() as root:
+        with failing_as(CheckpointError, f"Cannot cast the model to {config.precision}, {device}"):
+            _cast(model, device, DTYPES[config.precision])
+        model.eval()
+        if inputs:
+            _ready_to_run(model)
+        job = Job(model, inputs, config, root)
+        try:
+            _ = job.signature  # fail now if the model does not run, and blame no format
+            yield job
+        finally:
+            job.child.stop()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a folder on local disk, which is deleted afterwards."""
+    with tempfile.TemporaryDirectory(prefix="ckptmgr-export-") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Set torch's global state for an export to `device`, and put it back, random streams too."""
     with ExitStack() as stack:
         streams = GlobalRngHandler(lambda: device if device.type == "cuda" else None)
         stack.callback(streams.prepare(streams.capture(), {}))
@@ -154,23 +207,15 @@ def open_job(model: nn.Module, inputs: Inputs, config: ExportConfig) -> Iterator
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if torch.get_default_device().type != "cpu":  # which may not be the artifact's
             stack.enter_context(device)
-        with failing_as(CheckpointError, f"Cannot cast the model to {config.precision}, {device}"):
-            if config.formats != ("huggingface",) or config.precision != "fp32":
-                _cast(model, device, DTYPES[config.precision])
-        model.eval()
-        if inputs:
-            _ready_to_run(model)
-        root = stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptmgr-export-"))
-        job = Job(model, inputs, config, Path(root))
-        stack.callback(job.child.stop)
-        _ = job.signature  # fail now if the model does not run, and blame no format
-        yield job
+        yield
 
 
 def _cast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         place = tensor.device if tensor.is_meta else device
-        return tensor.to(place, dtype if tensor.is_floating_point() else None)
+        if tensor.is_floating_point():
+            return tensor.to(place, dtype)
+        return tensor.to(place)
 
     model._apply(convert)  # `to` would make complex tensors real
     for part in model.modules():
@@ -183,14 +228,15 @@ def _ready_to_run(model: nn.Module) -> None:
         parameter.requires_grad_(False)
     for part in model.modules():
         # An artifact takes no cache of keys and values, so the graph need not build one.
-        if is_a(config := vars(part).get("config"), "PreTrainedConfig", "PretrainedConfig"):
-            vars(config).update({"use_cache": False} if "use_cache" in vars(config) else {})
+        config: Any = vars(part).get("config")
+        if is_a(config, "PreTrainedConfig", "PretrainedConfig") and "use_cache" in vars(config):
+            config.use_cache = False
 
 
 def _ranks(probe: Probe) -> list[int]:
     return [tensor.ndim for tensor in probe.outputs.values()]
 
 
-def _describe(name: str, tensor: torch.Tensor, axes: Mapping[int, str]) -> TensorEntry:
+def _describe(name: str, tensor: torch.Tensor, axes: Mapping[int, str]) -> Port:
     shape: list[int | str] = [axes.get(axis, size) for axis, size in enumerate(tensor.shape)]
     return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}

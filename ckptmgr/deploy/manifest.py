@@ -1,182 +1,170 @@
-"""A folder of artifacts: publishing into it, its manifest, and loading from it."""
+"""A folder of artifacts: publishing into it, and its manifest."""
 
-import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
-from typing import Any, cast
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from typing import cast
 
-from ckptmgr.config.export import ExportConfig, Format
-from ckptmgr.deploy import transfer
-from ckptmgr.deploy.engine import CONFIG
-from ckptmgr.deploy.entries import Entry, Manifest
-from ckptmgr.deploy.errors import ModelLoadError, failing_as
-from ckptmgr.deploy.targets import TARGETS, main_name
-from ckptmgr.errors import ConflictError, DamagedError, NotFoundError, StorageError
-from ckptmgr.storage import Location, open_folder
-from ckptmgr.storage.base import missing
-from ckptmgr.storage.local import LocalFolder
+from ckptmgr.deploy import whole_files
+from ckptmgr.deploy.entries import Entry, FileDigest, Manifest
+from ckptmgr.deploy.whole_files import Commit, Content
+from ckptmgr.errors import ConflictError, StorageError
+from ckptmgr.formats.reader import is_plain_name
+from ckptmgr.storage import Folder, Location, open_folder
 
 MANIFEST = "manifest.json"
-_CONFIGS = ("adapter_config.json", CONFIG)  # a folder does not load without its config
+_CONFIGS = ("adapter_config.json", "config.json")  # a folder does not load without its config
+_SIDE_FILES = "model."
 _VERSION = 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Artifact:
-    """One published format.
-
-    Attributes:
-        format: Its name, such as `"onnx"`.
-        path: The path or URL of its main file, or of its folder if it is one.
-        verified: Whether it was reloaded, run and found to match the model.
-        max_error: The largest absolute difference that was found, or None if it was not run.
-        reason: Why it was not run, or None.
-    """
-
-    format: str
-    path: str
-    verified: bool
-    max_error: float | None
-    reason: str | None
-    _directory: str = field(repr=False)
-    _entry: Entry = field(repr=False, compare=False)
-    _options: Mapping[str, object] | None = field(default=None, repr=False, compare=False)
-
-    def load(self) -> Any:
-        """Check its digests, and return the runnable module or session; or, the weights."""
-        return Destination(self._directory, self._options).load(self._entry)
-
-
-def load(
-    directory: Location, format: Format, *, storage_options: Mapping[str, object] | None = None
-) -> Any:
-    """Return what `Artifact.load` does, from a folder that an export wrote earlier.
-
-    An artifact is a program, so load only from a folder that you trust.
-
-    Raises:
-        NotFoundError: If the folder has no such artifact.
-        DamagedError: If a file does not match its digest in the manifest.
-    """
-    destination = Destination(directory, storage_options)
-    if format not in (entries := destination.entries()):
-        raise NotFoundError(
-            f"{destination.folder.url} has no {format} artifact. It has {list(entries)}."
-        )
-    return destination.load(entries[format])
-
-
 class Destination:
-    """Where artifacts go. Building one touches nothing."""
+    """Where artifacts go. Building one touches nothing.
 
-    def __init__(self, directory: Location, options: Mapping[str, object] | None) -> None:
-        self.folder, self.options = open_folder(directory, options), options
-        self.is_scratch = False
-        """Whether a file may be replaced though no export is known to have written it."""
+    Args:
+        directory: The folder.
+        options: For the remote filesystem.
+        is_scratch: Whether a file may be replaced though no export is known to have written it.
+    """
+
+    def __init__(
+        self, directory: Location, options: Mapping[str, object] | None, *, is_scratch: bool = False
+    ) -> None:
+        self.folder = open_folder(directory, options)
+        self.options = options
+        self._is_scratch = is_scratch
 
     def entries(self) -> dict[str, Entry]:
         """Return what the manifest lists, by format."""
         return dict(self._manifest()["artifacts"])
 
-    def require_room(self, config: ExportConfig) -> None:
-        """Raise if the folder cannot be used, or an export would replace somebody's file."""
-        self._require_ours(self._manifest(), [main_name(name, config) for name in config.formats])
+    def require_room(self, names: Iterable[str]) -> None:
+        """Raise if the folder cannot be used, or one of these names is somebody's file."""
+        ours = _names_in(self._manifest())
+        taken = self.folder.items().keys() & set(names)
+        if (theirs := taken - ours) and not self._is_scratch:
+            raise ConflictError(
+                f"{self.folder.locate(min(theirs))} was not written by an export, and was left as "
+                "it is. Use another folder."
+            )
+
+    def users_files(self, name: str) -> set[str]:
+        """Return the files in an artifact's folder that no export has listed."""
+        listed = {path for entry in self.entries().values() for path in entry.get("files", ())}
+        return {file for file in self._subfolder(name).sizes() if f"{name}/{file}" not in listed}
+
+    def publish(self, path: Path, entry: Entry) -> Entry:
+        """Publish a local folder, or a file and all that lies beside it. Return its full entry."""
+        if path.is_dir():
+            files = [(file.name, file) for file in sorted(path.iterdir())]
+            return self.publish_folder(path.name, files, entry)
+
+        # The main file goes last. It names its side files, so it never uses another export's.
+        side_files = [file for file in path.parent.iterdir() if file != path]
+        self._claim(path.name)
+        _sweep(self.folder, _SIDE_FILES)
+        with ExitStack() as stack:
+            commits, digests = self._upload(stack, ((f.name, f) for f in [*side_files, path]))
+            entry = entry | {"path": path.name, "files": digests}
+            stale = self._files_of(entry["format"]) - digests.keys()
+            commit_manifest = stack.enter_context(self._listing(entry))
+            for commit in commits.values():
+                commit()
+            commit_manifest()
+        for name in stale & self.folder.sizes().keys():
+            if name.startswith(_SIDE_FILES):
+                self.folder.delete(name)
+        return entry
+
+    def publish_folder(
+        self, name: str, files: Iterable[tuple[str, Content]], entry: Entry
+    ) -> Entry:
+        """Publish files as a folder. Each is sent before the next is asked for."""
+        configs = [f"{name}/{config}" for config in _CONFIGS]
+        self._claim(name)
+        _sweep(self._subfolder(name), "")
+        with ExitStack() as stack:
+            paths = ((f"{name}/{file}", content) for file, content in files)
+            commits, digests = self._upload(stack, paths)
+            entry = entry | {"path": name, "files": digests}
+            earlier = {path for path in self._files_of(entry["format"]) if _lies_in(name, path)}
+            commit_manifest = stack.enter_context(self._listing(entry))
+
+            # Its files keep their names, so it has no config while they change.
+            withdrawn = [path for path in configs if path in earlier or path in commits]
+            for path in [*withdrawn, *sorted(earlier - commits.keys())]:
+                folder, file = self._parent_of(path)
+                folder.delete(file)
+            for path in sorted(commits, key=lambda path: path in configs):
+                commits[path]()
+            commit_manifest()
+        return entry
+
+    def _upload(
+        self, stack: ExitStack, files: Iterable[tuple[str, Content]]
+    ) -> tuple[dict[str, Commit], dict[str, FileDigest]]:
+        """Send files unseen. Of two with one path, the first counts."""
+        commits = {}
+        digests = {}
+        for path, content in files:
+            if path not in digests:
+                folder, name = self._parent_of(path)
+                digests[path] = whole_files.digest_of(content)
+                commits[path] = stack.enter_context(whole_files.uploading(folder, {name: content}))
+        return commits, digests
+
+    def _subfolder(self, path: str) -> Folder:
+        return open_folder(self.folder.locate(path), self.options)
+
+    def _parent_of(self, path: str) -> tuple[Folder, str]:
+        parent, _, name = path.rpartition("/")
+        return (self._subfolder(parent) if parent else self.folder), name
 
     def _manifest(self) -> Manifest:
         if MANIFEST not in self.folder.sizes():
             return {"ckptmgr_manifest": _VERSION, "artifacts": {}}
-        manifest = transfer.read_json(self.folder, MANIFEST)
-        if manifest.get("ckptmgr_manifest") != _VERSION or not isinstance(
-            manifest.get("artifacts"), dict
-        ):
+        manifest = whole_files.read_json(self.folder, MANIFEST)
+        is_ours = manifest.get("ckptmgr_manifest") == _VERSION
+        if not (is_ours and isinstance(manifest.get("artifacts"), dict)):
             raise ConflictError(
                 f"{self.folder.locate(MANIFEST)} was written by another tool, or by a later "
                 "ckptmgr. Use another folder."
             )
         return cast(Manifest, manifest)
 
-    def _require_ours(self, manifest: Manifest, names: list[str]) -> None:
-        for name in sorted(self.folder.items().keys() & {*names} - _names_in(manifest)):
-            if not self.is_scratch:
-                raise ConflictError(
-                    f"{self.folder.locate(name)} was not written by an export, and was left as it "
-                    "is. Use another folder."
-                )
+    def _files_of(self, format: str) -> set[str]:
+        return set(self.entries().get(format, {}).get("files", ()))
 
     def _claim(self, name: str) -> None:
         """Record a name before its file appears, or after a kill that would look like a user's."""
-        self._require_ours(manifest := self._manifest(), [name])
+        self.require_room([name])
+        manifest = self._manifest()
         if name not in _names_in(manifest):
-            with self._put(manifest | {"begun": [*manifest.get("begun", ()), name]}) as commit:
+            manifest["begun"] = [*manifest.get("begun", ()), name]
+            with self._uploading(manifest) as commit:
                 commit()
 
-    def _put(self, manifest: Manifest) -> AbstractContextManager[Callable[[], None]]:
-        return transfer.uploading(self.folder, {MANIFEST: transfer.to_json(manifest)})
+    def _listing(self, entry: Entry) -> AbstractContextManager[Commit]:
+        """Send, unseen, the manifest that lists `entry`."""
+        manifest = self._manifest()
+        manifest["artifacts"][entry["format"]] = entry
+        manifest["begun"] = [name for name in manifest.get("begun", ()) if name != entry["path"]]
+        return self._uploading(manifest)
 
-    def publish(self, path: Path, entry: Entry) -> Artifact:
-        """Publish a local artifact and its side files, and then list it in the manifest."""
-        if is_folder := path.is_dir():
-            folder = open_folder(self.folder.locate(path.name), self.options)
-            local, main = path, next(filter(Path.exists, map(path.joinpath, _CONFIGS)), path)
-        else:
-            folder, local, main = self.folder, path.parent, path
-        # The main file goes last. It names its side files, so it never uses another export's.
-        files = sorted(local.iterdir(), key=main.__eq__)
-        digests = {str(f.relative_to(path.parent)): transfer.digest_of(f) for f in files}
-        entry = entry | {"path": path.name, "files": digests}
-        self._claim(path.name)
-        with suppress(StorageError):  # tidying may need a permission that writing does not
-            folder.sweep("" if is_folder else "model.")
-        with transfer.uploading(folder, {file.name: file for file in files}) as commit:
-            entries, begun = (manifest := self._manifest())["artifacts"], manifest.get("begun", [])
-            replaced = entries.get(entry["format"], {}).get("files", {})
-            manifest["artifacts"] = {**entries, entry["format"]: entry}
-            manifest["begun"] = [name for name in begun if name != path.name]
-            with self._put(manifest) as commit_manifest:
-                if is_folder:  # its files keep their names, so remove its config while they change
-                    stale = (PurePosixPath(name).name for name in replaced.keys() - digests.keys())
-                    for name in sorted({main.name, *stale}, key=lambda n: n not in _CONFIGS):
-                        folder.delete(name)
-                commit()
-                commit_manifest()
-        for name in self.folder.sizes().keys() & replaced.keys() - digests.keys():
-            if name.startswith("model."):
-                self.folder.delete(name)
-        return Artifact(
-            format=entry["format"],
-            path=self.folder.locate(path.name),
-            verified=entry["verified"],
-            max_error=entry["max_error"],
-            reason=entry.get("reason"),
-            _directory=self.folder.url,
-            _entry=entry,
-        )
-
-    def lend(self, artifact: Artifact) -> Artifact:
-        """Give an artifact this rank's credentials, which do not travel between ranks."""
-        return replace(artifact, _options=self.options)
-
-    def load(self, entry: Entry) -> Any:
-        """Check an artifact's files against their digests, and load it."""
-        is_local = isinstance(self.folder, LocalFolder)
-        with (
-            failing_as(ModelLoadError, f"Cannot load an artifact in {self.folder.url}"),
-            tempfile.TemporaryDirectory(prefix="ckptmgr-load-") as temporary,
-        ):
-            root = Path(self.folder.url if is_local else temporary)
-            for name, digest in entry["files"].items():
-                if name.startswith("/") or ".." in PurePosixPath(name).parts:
-                    raise DamagedError(f"The manifest in {self.folder.url} lists {name!r}.")
-                if not is_local:
-                    transfer.download(self.folder, name, root / name)
-                elif not (root / name).exists():
-                    raise missing(self.folder.locate(name))
-                transfer.check_digest(root / name, digest, self.folder.locate(name))
-            return TARGETS[entry["format"]].load(root / entry["path"], entry)
+    def _uploading(self, manifest: Manifest) -> AbstractContextManager[Commit]:
+        return whole_files.uploading(self.folder, {MANIFEST: whole_files.to_json(manifest)})
 
 
 def _names_in(manifest: Manifest) -> set[str | None]:
     published = (entry.get("path") for entry in manifest["artifacts"].values())
     return {*manifest.get("begun", ()), *published}
+
+
+def _lies_in(folder: str, path: str) -> bool:
+    first, *rest = path.split("/")
+    return first == folder and bool(rest) and all(map(is_plain_name, rest))
+
+
+def _sweep(folder: Folder, prefix: str) -> None:
+    with suppress(StorageError):  # tidying may need a permission that writing does not
+        folder.sweep(prefix)

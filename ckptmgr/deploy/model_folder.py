@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 from ckptmgr.config.export import ExportConfig, InputSpec
-from ckptmgr.deploy import transfer
+from ckptmgr.deploy import whole_files
+from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.deploy.copying import private_copy
 from ckptmgr.deploy.errors import ModelLoadError, failing_as
 from ckptmgr.deploy.inputs import Inputs, parameters_of
 from ckptmgr.deploy.job import open_job
-from ckptmgr.deploy.manifest import Artifact, Destination
+from ckptmgr.deploy.loading import artifact_of
+from ckptmgr.deploy.manifest import Destination
 from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import onnx, pt2, torchscript, tvm
 from ckptmgr.deploy.toolchains import require
@@ -64,35 +66,39 @@ def tvm_from_folder(
         raise CheckpointError("inputs must give shapes by name, as in {'image': (1, 3, 224, 224)}.")
     require(config)
     destination = Destination(directory, storage_options)
-    store = open_folder(folder, options_for(folder, [directory], storage_options))
+    origin = open_folder(folder, options_for(folder, [directory], storage_options))
     with tempfile.TemporaryDirectory(prefix="ckptmgr-model-") as temporary:
-        path = _fetch(store, Path(temporary))
-        location = store.locate(path.name)
+        path = _fetch(origin, Path(temporary))
+        location = origin.locate(path.name)
         with failing_as(ModelLoadError, f"Cannot load the model in {location}"):
             model = _load(path, location, trust)
         config = _fit(config, model, location)
-        bound, build = Inputs(model, config, None), None
+        bound = Inputs(model, config, None)
+        build = tvm.build
         if isinstance(model, _Session):
             shapes = {model.inputs[item.name]: item.shape({}) for item in bound}
             build = partial(tvm.build, graph=path, shapes=shapes)
         with open_job(model, bound, config) as job:
-            artifact = destination.publish(*produce(job, "tvm", {"model": location}, build))
-    return destination.lend(artifact)
+            built, entry = produce(job, "tvm", {"model": location}, build)
+            published = destination.publish(built, entry)
+    return artifact_of(directory, storage_options, published)
 
 
-def _fetch(store: Folder, temporary: Path) -> Path:
+def _fetch(origin: Folder, temporary: Path) -> Path:
     """Return the model file on local disk."""
-    names = sorted(name for name in store.sizes() if not name.startswith("."))
+    names = sorted(name for name in origin.sizes() if not name.startswith("."))
     models = [name for name in names if name.lower().endswith(_SUFFIXES)]
     if len(models) != 1:
         raise ModelLoadError(
-            f"Cannot load the model: {store.url} must hold exactly one file that ends in one of "
+            f"Cannot load the model: {origin.url} must hold exactly one file that ends in one of "
             f"{', '.join(_SUFFIXES)}, and it holds {', '.join(models) or 'none'}."
         )
-    if isinstance(store, LocalFolder):
-        return Path(store.locate(models[0]))
-    for name in names if models[0].lower().endswith(".onnx") else models:  # with its side files
-        transfer.download(store, name, temporary / name)
+    if isinstance(origin, LocalFolder):
+        return Path(origin.locate(models[0]))
+    may_have_side_files = models[0].lower().endswith(".onnx")
+    needed = names if may_have_side_files else models
+    for name in needed:
+        whole_files.download(origin, name, temporary / name)
     return temporary / models[0]
 
 
@@ -126,15 +132,17 @@ def _load(path: Path, location: str, trust: bool) -> nn.Module:
 
 def _fit(config: ExportConfig, model: nn.Module, location: str) -> ExportConfig:
     """Return `config` with its specs in the model's order, and with their precision."""
-    specs, ordered = {spec.name: spec for spec in config.inputs}, config.inputs
+    specs = {spec.name: spec for spec in config.inputs}
+    ordered = config.inputs
     if isinstance(model, _Session | _Program):
         names = list(model.inputs.values())
-        if fits := specs.keys() == {*names}:
+        fits = specs.keys() == set(names)
+        if fits:
             renamed = model.inputs.items()
             ordered = tuple(specs[own].model_copy(update={"name": name}) for name, own in renamed)
     else:
         names, takes_any = parameters_of(model)
-        fits = takes_any or specs.keys() <= {*names}
+        fits = takes_any or specs.keys() <= set(names)
     if not fits:
         raise CheckpointError(f"The model in {location} takes {names}, not {list(specs)}.")
     is_half = any(spec.dtype == "float16" for spec in ordered)
@@ -163,7 +171,8 @@ class _Program(nn.Module):
     def __init__(self, path: Path) -> None:
         super().__init__()
         program = pt2.read(path)
-        self.module, self._nesting = program.module(), program.call_spec.in_spec
+        self.module = program.module()
+        self._nesting = program.call_spec.in_spec
         self.inputs = {str(name): str(name) for name in program.graph_signature.user_inputs}
 
     def train(self, mode: bool = True) -> "_Program":

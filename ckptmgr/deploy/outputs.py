@@ -17,10 +17,15 @@ def flatten(output: object) -> dict[str, torch.Tensor]:
     `None` is left out, and so is a transformers model's cache of keys and values.
     """
     leaves = list(_leaves(output, ()))
-    named = {"_".join(path) or "output": tensor for path, tensor in leaves}
-    if not 0 < len(named) == len(leaves):
+    named = {_name(path): tensor for path, tensor in leaves}
+    if not leaves or len(named) < len(leaves):
         raise CheckpointError("The model must return one or more tensors, under distinct names.")
-    return {f"output_{k}" if k[0].isdigit() else k: tensor for k, tensor in named.items()}
+    return named
+
+
+def _name(path: tuple[str, ...]) -> str:
+    name = "_".join(path) or "output"
+    return f"output_{name}" if name[0].isdigit() else name
 
 
 def _is_cache(value: object) -> bool:
@@ -53,7 +58,8 @@ def _leaves(value: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
 
 def plain_module(model: nn.Module, inputs: Inputs, output_names: Sequence[str]) -> nn.Module:
     """Wrap `model` to take just `inputs`, and to return a tensor, a flat tuple or a flat dict."""
-    names, keywords = [item.name for item in inputs], [item.keyword for item in inputs]
+    names = [item.name for item in inputs]
+    keywords = [item.keyword for item in inputs]
 
     class Exported(nn.Module):
         def __init__(self) -> None:

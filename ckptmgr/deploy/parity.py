@@ -1,6 +1,6 @@
 """The check that every runnable format gets: reload it elsewhere, run it, compare."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from ckptmgr.deploy.job import Job, Probe
 from ckptmgr.deploy.outputs import flatten
 
 Loaded = TypeVar("Loaded")
-Load = Callable[[Path, Entry], Loaded]
+Loader = Callable[[Path, Entry], Loaded]
 Run = Callable[[Loaded, Entry, list[torch.Tensor]], object]
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 5e-2}
@@ -29,7 +29,7 @@ def check(
     job: Job,
     path: Path,
     entry: Entry,
-    load: Load[Loaded],
+    load: Loader[Loaded],
     run: Run[Loaded] = _call,
     on_gpu: bool = False,
 ) -> Entry:
@@ -45,7 +45,9 @@ def check(
     on_gpu = on_gpu or job.device.type == "cuda"
     tolerance = job.config.tolerance
     if tolerance is None:
-        tolerance = max(_TOLERANCES[job.config.precision], _TF32_TOLERANCE if on_gpu else 0)
+        tolerance = _TOLERANCES[job.config.precision]
+        if on_gpu:
+            tolerance = max(tolerance, _TF32_TOLERANCE)
     error = compare(entry["format"], job.probes, results, tolerance)
     checks: Checks = {
         "sizes": [probe.sizes for probe in job.probes],
@@ -60,32 +62,45 @@ def compare(
 ) -> float:
     """Return the largest absolute error, unless one is too large."""
     largest = 0.0
-    scales = {name: _scale([p.outputs[name] for p in probes]) for name in probes[0].outputs}
+    scales = {}
+    for name in probes[0].outputs:
+        scales[name] = _scale([probe.outputs[name] for probe in probes])
     for probe, found in zip(probes, results, strict=True):
         where = f"The {format} artifact differs from the model at sizes {dict(probe.sizes)}"
-        layouts = [[(t.dtype, *t.shape) for t in each] for each in (found, probe.outputs.values())]
-        if layouts[0] != layouts[1]:
+        if _forms(found) != _forms(probe.outputs.values()):
             raise ParityError(
-                f"{where}: it gives {layouts[0]}, and the model {layouts[1]}. A size or branch "
-                "seems to have been fixed when the model was captured."
+                f"{where}: it gives {_forms(found)}, and the model "
+                f"{_forms(probe.outputs.values())}. A size or branch seems to have been fixed when "
+                "the model was captured."
             )
         for (name, expected), actual in zip(probe.outputs.items(), found, strict=True):
-            differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
-            if not differs.any():
-                continue
-            wanted = _wide(expected[differs])
-            error = (_wide(actual[differs]) - wanted).abs()
-            is_exact = not (expected.is_floating_point() or expected.is_complex())
-            allowed = tolerance * (wanted.abs() + scales[name])
-            if is_exact or not (error.isfinite() & (error <= allowed)).all():
-                raise ParityError(
-                    f"{where}: {name} is off by {error.max():.3g}, where its values reach "
-                    f"{scales[name]:.3g} and the tolerance is {0 if is_exact else tolerance:g}. "
-                    "Look in forward for random numbers, and for Python code that depends on a "
-                    "tensor's values or size. If it is only rounding, raise tolerance."
-                )
-            largest = max(largest, error.max().item())
+            error = _error(f"{where}: {name}", actual, expected, scales[name], tolerance)
+            largest = max(largest, error)
     return largest
+
+
+def _forms(tensors: Iterable[torch.Tensor]) -> list[tuple[object, ...]]:
+    return [(tensor.dtype, *tensor.shape) for tensor in tensors]
+
+
+def _error(
+    what: str, actual: torch.Tensor, expected: torch.Tensor, scale: float, tolerance: float
+) -> float:
+    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if not differs.any():
+        return 0.0
+    wanted = _wide(expected[differs])
+    error = (_wide(actual[differs]) - wanted).abs()
+    if not (expected.is_floating_point() or expected.is_complex()):
+        tolerance = 0
+    allowed = tolerance * (wanted.abs() + scale)
+    if tolerance == 0 or not (error.isfinite() & (error <= allowed)).all():
+        raise ParityError(
+            f"{what} is off by {error.max():.3g}, where its values reach {scale:.3g} and the "
+            f"tolerance is {tolerance:g}. Look in forward for random numbers, and for Python code "
+            "that depends on a tensor's values or size. If it is only rounding, raise tolerance."
+        )
+    return error.max().item()
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,7 +114,7 @@ def _scale(tensors: list[torch.Tensor]) -> float:
 
 
 def _replay(
-    load: Load[Loaded],
+    load: Loader[Loaded],
     run: Run[Loaded],
     path: Path,
     entry: Entry,

@@ -1,29 +1,38 @@
 """`export`: for each format, build, check and publish."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ckptmgr.config.export import ExportConfig, Format, Mode, Precision
+from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.deploy.copying import private_copy, takes_all_ranks, unfilled
-from ckptmgr.deploy.entries import Entry, Source
+from ckptmgr.deploy.entries import Entry, Source, new_entry
 from ckptmgr.deploy.errors import ConversionError, ExportError, failing_as
+from ckptmgr.deploy.huggingface.from_model import base_weights, export_model, require_pretrained
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import Built, Job, open_job
-from ckptmgr.deploy.manifest import Artifact, Destination
-from ckptmgr.deploy.targets import TARGETS, huggingface
+from ckptmgr.deploy.loading import artifact_of
+from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.targets import TARGETS, main_names
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError
-from ckptmgr.logs import log
-from ckptmgr.secrets import mask_urls
+from ckptmgr.logs import log, warn
 from ckptmgr.storage import Location, options_for
-from ckptmgr.versions import installed, library_versions
+
+
+class Prepared(NamedTuple):
+    """What an export needs besides the model. `processor_files` are a tokenizer's, by name."""
+
+    inputs: Inputs
+    source: Source
+    processor_files: Mapping[str, bytes] = {}
 
 
 def export(
@@ -71,14 +80,26 @@ def export(
         "opset": opset,
         "tvm_compile": tvm_compile,
     }
-    config, destination = ExportConfig(**settings), Destination(directory, storage_options)
+    config = ExportConfig(**settings)
+    source = {"checkpoint": None if checkpoint is None else str(checkpoint)}
+    return export_with(model, config, Destination(directory, storage_options), source, {})
+
+
+def export_with(
+    model: nn.Module,
+    config: ExportConfig,
+    destination: Destination,
+    source: Source,
+    processor_files: Mapping[str, bytes],
+) -> dict[str, Artifact]:
+    """Do what `export` does, given its settings as a config."""
     require(config)
+    options = options_for(config.inputs, [destination.folder.url], destination.options)
+
+    def prepare(copy: nn.Module) -> Prepared:
+        return Prepared(Inputs(copy, config, options), source, processor_files)
+
     coordinator = Coordinator(solo=not takes_all_ranks(model))
-
-    def prepare(copy: nn.Module) -> tuple[Inputs, Source]:
-        bound = Inputs(copy, config, options_for(config.inputs, [directory], storage_options))
-        return bound, {"checkpoint": None if checkpoint is None else str(checkpoint)}
-
     return export_on_main(coordinator, "export()", model, config, destination, prepare)
 
 
@@ -95,65 +116,89 @@ def export_on_main(
     model: nn.Module,
     config: ExportConfig,
     destination: Destination,
-    prepare: Callable[[nn.Module], tuple[Inputs, Source]],
+    prepare: Callable[[nn.Module], Prepared],
 ) -> dict[str, Artifact]:
     """Export on rank 0, which may `prepare` its copy first. Every rank gets the outcome."""
     # An adapter's base need not be copied, unless the best checkpoint must be checked against it.
     is_folder_alone = config.formats == ("huggingface",) and config.weights != "best"
-    omit = huggingface.base_weights if is_folder_alone else None
-    try:
-        with coordinator.call(call), coordinator.phase("export") as phase:
-            copy = private_copy(model, coordinator.rank == 0, omit)
-            made = None if copy is None else _export_copy(copy, *prepare(copy), config, destination)
-            artifacts = phase.broadcast(made)
-    except ExportError as error:
-        error.artifacts = {name: destination.lend(a) for name, a in error.artifacts.items()}
-        raise
-    return {name: destination.lend(artifact) for name, artifact in artifacts.value.items()}
+    omit = base_weights if is_folder_alone else None
+    own = None
+    with coordinator.call(call), coordinator.phase("export") as phase:
+        copy = private_copy(model, coordinator.rank == 0, omit)
+        if copy is not None:
+            own = _export_copy(copy, prepare(copy), config, destination)
+        shared = phase.broadcast(own)
+    outcome = own or shared.value  # only rank 0's own errors have their causes
+
+    # Credentials do not travel between ranks, so each gives its artifacts its own.
+    artifacts: dict[str, Artifact] = {
+        name: artifact_of(outcome.directory, destination.options, outcome.entries[name])
+        for name in config.formats
+        if name in outcome.entries
+    }
+    if outcome.failures:
+        raise _summary(outcome.failures, artifacts) from next(iter(outcome.failures.values()))
+    return artifacts
+
+
+@dataclass
+class _Outcome:
+    """What has become of each format."""
+
+    directory: str
+    entries: dict[Format, Entry] = field(default_factory=dict)
+    failures: dict[Format, CheckpointError] = field(default_factory=dict)
+
+    @contextmanager
+    def attempting(self, format: Format) -> Iterator[None]:
+        """Enclose the export of one format, whose failure does not hold back the others."""
+        try:
+            yield
+        except CheckpointError as error:
+            self.failures[format] = error
 
 
 def _export_copy(
-    model: nn.Module, inputs: Inputs, source: Source, config: ExportConfig, destination: Destination
-) -> dict[str, Artifact]:
-    """Export each format. One that fails does not hold back the others."""
-    artifacts: dict[str, Artifact] = {}
-    failures: dict[str, CheckpointError] = {}
-    destination.require_room(config)  # a folder that cannot be used should say so before the work
-    with closing(_jobs(model, inputs, config)) as jobs:
-        for job, name in jobs:
-            try:
-                artifacts[name] = artifact = destination.publish(*produce(job, name, source))
-            except CheckpointError as error:
-                failures[name] = error
-                continue
-            if artifact.verified:
-                log.info("Exported %s, with error at most %.2g", artifact.path, artifact.max_error)
-            else:
-                log.warning("Exported %s unverified, since %s", artifact.path, artifact.reason)
-    artifacts = {name: artifacts[name] for name in config.formats if name in artifacts}
-    if not failures:
-        return artifacts
-    first = next(iter(failures.values()))
+    model: nn.Module, prepared: Prepared, config: ExportConfig, destination: Destination
+) -> _Outcome:
+    destination.require_room(main_names(config))  # before the work, if the folder cannot be used
+    outcome = _Outcome(destination.folder.url)
+    if "huggingface" in config.formats:  # first, since a job casts the model
+        require_pretrained(model)
+        with outcome.attempting("huggingface"):
+            outcome.entries["huggingface"] = export_model(
+                model, config.precision, prepared.processor_files, prepared.source, destination
+            )
+    if others := [name for name in config.formats if name != "huggingface"]:
+        with open_job(model, prepared.inputs, config) as job:
+            job.child.start()
+            for name in others:
+                with outcome.attempting(name):
+                    path, entry = produce(job, name, prepared.source)
+                    outcome.entries[name] = destination.publish(path, entry)
+    for entry in outcome.entries.values():
+        _report(destination.folder.locate(entry["path"]), entry)
+    return outcome
+
+
+def _report(location: str, entry: Entry) -> None:
+    if entry["verified"]:
+        log.info("Exported %s, with error at most %.2g", location, entry["max_error"])
+    else:
+        warn("export-unverified", f"Exported {location} unverified, since {entry['reason']}")
+
+
+def _summary(
+    failures: Mapping[Format, CheckpointError], artifacts: Mapping[str, Artifact]
+) -> ExportError:
+    """Return one error for all the formats, of the kind of the first that failed."""
     lines = [f"Did not publish {name}. {error}" for name, error in failures.items()]
     lines += [f"Published {artifact.path}." for artifact in artifacts.values()]
-    failure = (type(first) if isinstance(first, ExportError) else ExportError)("\n".join(lines))
-    failure.artifacts = artifacts
-    raise failure from first
-
-
-def _jobs(
-    model: nn.Module, inputs: Inputs, config: ExportConfig
-) -> Generator[tuple[Job, Format], None, None]:
-    """Yield each format with its job. huggingface goes first, since the others cast the model."""
-    if "huggingface" in config.formats:
-        huggingface.require_pretrained(model)
-        alone = ExportConfig(formats=("huggingface",), precision=config.precision)
-        with open_job(model, Inputs(model, alone, None), alone) as job:
-            yield job, "huggingface"
-    if others := [name for name in config.formats if name != "huggingface"]:
-        with open_job(model, inputs, config) as job:
-            job.child.start()
-            yield from ((job, name) for name in others)
+    first = next(iter(failures.values()))
+    kind = type(first) if isinstance(first, ExportError) else ExportError
+    summary = kind("\n".join(lines))
+    summary.artifacts = artifacts
+    return summary
 
 
 def produce(
@@ -161,16 +206,12 @@ def produce(
 ) -> tuple[Path, Entry]:
     """Build one artifact on local disk and check it. Return it, with its entry for the manifest."""
     target = TARGETS[format]
+    build = build or target.build
     with failing_as(ConversionError, f"Cannot convert the model to {format}"):
-        built = (build or target.build)(job)
-    entry: Entry = {
-        "format": format,
-        "source": {key: value and mask_urls(value) for key, value in source.items()},
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "precision": job.config.precision,
-        "device": job.config.device,
-        **job.signature,
-        **built.details,
-        "versions": library_versions() | installed(*built.packages),
-    }
+        built = build(job)
+    entry = new_entry(format, source, built.packages)
+    entry["precision"] = job.config.precision
+    entry["device"] = job.config.device
+    entry |= job.signature
+    entry |= built.details
     return built.path, entry | target.verify(job, built.path, entry)

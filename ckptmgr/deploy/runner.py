@@ -24,10 +24,13 @@ class Runner(ABC):
         if given.keys() != {*self._inputs} or len(args) + len(kwargs) != len(given):
             raise CheckpointError(f"This model takes one tensor for each of {self._inputs}.")
         tensors = [given[name].detach().to(self._device).contiguous() for name in self._inputs]
-        if (found := [tensor.dtype for tensor in tensors]) != self._dtypes:
+        found = [tensor.dtype for tensor in tensors]
+        if found != self._dtypes:
             raise CheckpointError(f"The inputs {self._inputs} must be {self._dtypes}, not {found}.")
         outputs = self._execute(tensors)
-        return outputs[0] if len(outputs) == 1 else dict(zip(self._outputs, outputs, strict=True))
+        if len(outputs) == 1:
+            return outputs[0]
+        return dict(zip(self._outputs, outputs, strict=True))
 
     @abstractmethod
     def _execute(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]: ...

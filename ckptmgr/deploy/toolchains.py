@@ -13,6 +13,7 @@ _TVM = "'apache-tvm>=0.27,<0.28' 'apache-tvm-ffi<0.1.15'"
 _PACKAGES = {"tvm": _TVM, "tensorrt_rtx": "tensorrt-rtx"}
 _COMMON_OPSET = 18  # every supported release has it
 _RTX_CAPABILITIES = {(7, 5), (8, 6), (8, 9), (12, 0)}  # from its support matrix
+_COMPILERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")
 _MODULES = {
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "tensorrt": ["onnx", "onnxscript"],
@@ -25,12 +26,16 @@ def require(config: ExportConfig) -> None:
     if "torchscript" in config.formats:
         require_torchscript()
     device = torch.device(config.device)
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise CheckpointError(f"Cannot export for {device}: torch sees {count} GPUs here.")
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        if (device.index or 0) >= count:
+            raise CheckpointError(f"Cannot export for {device}: torch sees {count} GPUs here.")
     if "tensorrt" in config.formats:
         require_covered_gpu(tensorrt_module(), device)
     for name in config.formats:
-        modules = _MODULES.get(name, []) + ([tensorrt_module()] if name == "tensorrt" else [])
+        modules = list(_MODULES.get(name, []))
+        if name == "tensorrt":
+            modules.append(tensorrt_module())
         require_modules(name, *modules)
     if {"onnx", "tensorrt"} & {*config.formats} and config.opset > _COMMON_OPSET:
         from onnx.defs import onnx_opset_version
@@ -38,7 +43,7 @@ def require(config: ExportConfig) -> None:
         if config.opset > (newest := onnx_opset_version()):
             raise CheckpointError(f"This onnx has no opset {config.opset}. Its last is {newest}.")
     is_compiled = "tvm" in config.formats and config.tvm_compile
-    if is_compiled and not any(map(shutil.which, ("g++", "gcc", "clang++", "clang", "c++", "cc"))):
+    if is_compiled and not any(map(shutil.which, _COMPILERS)):
         raise CheckpointError("TVM needs a C++ compiler to link its library. Install g++ or clang.")
 
 

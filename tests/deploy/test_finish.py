@@ -16,7 +16,7 @@ from ckptmgr.deploy.copying import private_copy
 from ckptmgr.deploy.manifest import Destination
 from tests.deploy.models import QUICKEST, Branching, TwoInputs, manifest_in, needs_torchscript
 from tests.distributed.launch import launch
-from tests.helpers import Training, numbers
+from tests.helpers import Training, numbers, run_python
 
 X = torch.linspace(-1, 1, 20).view(5, 4)
 
@@ -61,6 +61,19 @@ def test_the_best_weights_come_from_the_mirror_and_the_frozen_base(tmp_path):
     assert_close(training.model.state_dict(), models[2].state_dict())
     source = manifest_in(tmp_path / "out")[QUICKEST]["source"]
     assert source["checkpoint"] == str(tmp_path / "mirror/checkpoint-1.pth")
+
+
+def test_a_manager_that_exports_nothing_never_imports_deploy(tmp_path):
+    code = """
+import sys, torch, ckptmgr
+manager = ckptmgr.CheckpointManager(sys.argv[1], model=torch.nn.Linear(1, 1))
+manager.maybe_save(manager.resume())
+assert manager.finish() == {}
+print(*sys.modules)
+"""
+    loaded = run_python(code, tmp_path, check=True).stdout.split()
+    assert "ckptmgr.manager" in loaded
+    assert [name for name in loaded if name.startswith("ckptmgr.deploy")] == []
 
 
 def test_a_stopped_run_exports_nothing(tmp_path):

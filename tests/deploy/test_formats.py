@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import ckptmgr
 from ckptmgr import InputSpec, deploy
-from ckptmgr.deploy.targets import main_name
+from ckptmgr.deploy.targets import main_names
 from tests.deploy.models import (
     FORMATS,
     TwoInputs,
@@ -43,7 +43,7 @@ def check_statuses(artifacts, formats):
         options = [
             ckptmgr.ExportConfig(formats=[name], inputs={}, tvm_compile=each) for each in (0, 1)
         ]
-        assert artifact.path.endswith(tuple(main_name(name, each) for each in options))
+        assert artifact.path.endswith(tuple(main_names(each)[0] for each in options))
     assert list(artifacts) == formats
     for name, artifact in artifacts.items():
         assert artifact.verified == (HAS_GPU or name != "tensorrt")

@@ -1,5 +1,6 @@
 """transformers and PEFT models, as folders and as graphs."""
 
+import importlib
 import json
 from functools import partial
 
@@ -16,8 +17,8 @@ import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, Keep, deploy
 from ckptmgr.cli.commands import main
 from ckptmgr.deploy.copying import private_copy
+from ckptmgr.deploy.huggingface import from_model, writing
 from ckptmgr.deploy.outputs import flatten
-from ckptmgr.deploy.targets import huggingface
 from tests.deploy.models import manifest_in, needs_onnx, run
 from tests.helpers import assert_same, files_in
 from tests.integrations.transformers.trainers import VOCABULARY, llama, lora, tokenizer
@@ -134,7 +135,7 @@ def test_a_weight_that_is_trained_outside_the_adapter_is_not_dropped_in_silence(
 
 
 def test_an_adapters_frozen_base_is_not_copied():
-    copy = private_copy(lora(), True, huggingface.base_weights)
+    copy = private_copy(lora(), True, from_model.base_weights)
     copied = {
         name.split(".")[-3] if "lora" in name else name.split(".")[-2]
         for name, p in copy.named_parameters()
@@ -156,17 +157,42 @@ def test_several_active_adapters_are_refused(tmp_path):
 
 @pytest.mark.parametrize("build", [llama, lora])
 def test_a_folder_that_differs_from_the_model_is_not_published(tmp_path, monkeypatch, build):
-    def save_and_spoil(self, directory, **options):
-        save(self, directory, **options)
-        (file,) = directory.glob("*.safetensors")
+    def spoil_and_check(file, *rest):
         file.write_bytes(file.read_bytes()[:-4] + b"oops")
+        check(file, *rest)
 
-    model = build()
-    save = type(model).save_pretrained
-    monkeypatch.setattr(type(model), "save_pretrained", save_and_spoil)
+    model, check = build(), writing._check_file
+    monkeypatch.setattr(writing, "_check_file", spoil_and_check)
     with pytest.raises(deploy.ParityError, match="differs from the model in"):
         export(model, tmp_path)
     assert files_in(tmp_path) == {}
+
+
+def test_a_model_that_its_config_no_longer_describes_is_not_published(tmp_path):
+    (model := llama()).extra = nn.Linear(1, 1)
+    with pytest.raises(deploy.ParityError, match=r"differs from the model in extra\.weight"):
+        export(model, tmp_path)
+
+
+def test_a_model_that_torchao_has_quantized_opens(tmp_path, base):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    quantization = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    model = base(quantization_config=quantization, device_map="cpu")
+    assert_close(logits(export(model, tmp_path / "out").load()), logits(model))
+
+
+def test_a_model_with_code_of_its_own_takes_that_along(tmp_path, monkeypatch):
+    (tmp_path / "my_llama.py").write_text(
+        "import transformers\nclass Mine(transformers.LlamaForCausalLM): pass"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    kind = importlib.import_module("my_llama").Mine
+    kind.register_for_auto_class("AutoModelForCausalLM")
+    export(kind(llama().config), tmp_path)
+    files = files_in(tmp_path / "huggingface")
+    assert "my_llama.py" in files
+    assert json.loads(files["config.json"])["auto_map"] == {"AutoModelForCausalLM": "my_llama.Mine"}
 
 
 def test_a_new_export_leaves_none_of_the_old_files_and_all_of_the_users(tmp_path):

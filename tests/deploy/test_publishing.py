@@ -180,4 +180,5 @@ def test_an_export_that_died_before_its_manifest_can_be_run_again(tmp_path, monk
         patch.setattr(local._Upload, "commit", dying)
         with pytest.raises(KeyboardInterrupt):
             Destination(out, None).publish(stage(tmp_path / "a", 1), ENTRY)
-    assert Destination(out, None).publish(stage(tmp_path / "b", 2), ENTRY).load()["x"] == 2
+    Destination(out, None).publish(stage(tmp_path / "b", 2), ENTRY)
+    assert deploy.load(out, "safetensors") == {"x": 2}

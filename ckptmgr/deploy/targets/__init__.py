@@ -1,4 +1,4 @@
-"""One module for each format. Each imports its toolchain only when it is used."""
+"""One module for each format that is built from a `Job`. Each imports its toolchain on use."""
 
 from pathlib import Path
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.deploy.entries import Entry
 from ckptmgr.deploy.job import Built, Job
-from ckptmgr.deploy.targets import huggingface, onnx, pt2, safetensors, tensorrt, torchscript, tvm
+from ckptmgr.deploy.targets import onnx, pt2, safetensors, tensorrt, torchscript, tvm
 
 
 class Target(Protocol):
@@ -29,12 +29,18 @@ TARGETS: dict[str, Target] = {
     "tensorrt": tensorrt,
     "tvm": tvm,
     "safetensors": safetensors,
-    "huggingface": huggingface,
 }
 
 
-def main_name(format: str, config: ExportConfig) -> str:
-    """Return the name that a format's main file or folder will have."""
-    suffixes = {"torchscript": "pt", "tvm": "so" if config.tvm_compile else "relax.json"}
-    is_folder = format in ("tensorrt", "huggingface")
-    return format if is_folder else f"model.{suffixes.get(format, format)}"
+def main_names(config: ExportConfig) -> list[str]:
+    """Return the name that each format's main file or folder will have."""
+    names = {
+        "torchscript": "model.pt",
+        "onnx": "model.onnx",
+        "pt2": "model.pt2",
+        "tensorrt": "tensorrt",
+        "tvm": "model.so" if config.tvm_compile else "model.relax.json",
+        "safetensors": "model.safetensors",
+        "huggingface": "huggingface",
+    }
+    return [names[format] for format in config.formats]

@@ -26,8 +26,12 @@ def build(job: Job) -> Built:
     """Write `model.onnx`. Weights that do not fit in it go into one side file."""
     import onnx_ir
 
-    opset, path = job.config.opset, job.scratch() / "model.onnx"
-    (_trace if opset < _FIRST_DYNAMO_OPSET or is_scripted(job) else _capture)(job, path)
+    opset = job.config.opset
+    path = job.scratch() / "model.onnx"
+    if opset < _FIRST_DYNAMO_OPSET or is_scripted(job):
+        _trace(job, path)
+    else:
+        _capture(job, path)
     model = onnx_ir.load(path)
     if (written := model.opset_imports.get("")) != opset:
         raise ConversionError(
@@ -67,7 +71,8 @@ def _narrow_outputs(graph: "Graph", job: Job) -> None:
 
     narrow = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
     for index, tensor in enumerate(job.probes[0].outputs.values()):
-        wide, dtype = graph.outputs[index], narrow.get(tensor.dtype)
+        wide = graph.outputs[index]
+        dtype = narrow.get(tensor.dtype)
         if dtype is not None and wide.dtype != dtype:
             output = ir.Value(name=wide.name, shape=wide.shape, type=ir.TensorType(dtype))
             wide.name += ".fp32"
@@ -76,10 +81,10 @@ def _narrow_outputs(graph: "Graph", job: Job) -> None:
 
 
 def _trace(job: Job, path: Path) -> None:
-    axes = {
-        item["name"]: {i: size for i, size in enumerate(item["shape"]) if isinstance(size, str)}
-        for item in (*job.signature["inputs"], *job.signature["outputs"])
-    }
+    axes = {}
+    for port in (*job.signature["inputs"], *job.signature["outputs"]):
+        sizes = enumerate(port["shape"])
+        axes[port["name"]] = {axis: size for axis, size in sizes if isinstance(size, str)}
     torch.onnx.export(
         trace(job) if is_scripted(job) else job.module,
         job.example(),
@@ -101,8 +106,10 @@ def load(path: Path, entry: Entry) -> "InferenceSession":
     require_modules("onnx", "onnxruntime")
     import onnxruntime
 
-    gpu = "CUDAExecutionProvider", {"device_id": torch.device(entry["device"]).index or 0}
-    providers = [*([gpu] if _has_cuda() else []), "CPUExecutionProvider"]
+    providers: list[object] = ["CPUExecutionProvider"]
+    if _has_cuda():
+        index = torch.device(entry["device"]).index or 0
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": index}))
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors
     return onnxruntime.InferenceSession(path, options, providers)

@@ -13,7 +13,8 @@ from ckptmgr.deploy.job import Built, Job
 
 def build(job: Job) -> Built:
     """Write `model.pt2`."""
-    torch.export.save(job.program, path := job.scratch() / "model.pt2")
+    path = job.scratch() / "model.pt2"
+    torch.export.save(job.program, path)
     return Built(path)
 
 
@@ -24,7 +25,8 @@ def verify(job: Job, path: Path, entry: Entry) -> Entry:
 
 def load(path: Path, entry: Entry) -> torch.nn.Module:
     """Return the program's module, which takes its inputs by name too."""
-    module, names = read(path).module(), [item["name"] for item in entry["inputs"]]
+    module = read(path).module()
+    names = [port["name"] for port in entry["inputs"]]
     module.register_forward_pre_hook(partial(_by_position, names), prepend=True, with_kwargs=True)
     return module
 
@@ -39,4 +41,6 @@ def _by_position(
     names: list[str], module: object, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]] | None:
     rest = names[len(args) :]
-    return ((*args, *map(kwargs.get, rest)), {}) if kwargs.keys() == {*rest} else None
+    if kwargs.keys() != set(rest):
+        return None
+    return (*args, *(kwargs[name] for name in rest)), {}

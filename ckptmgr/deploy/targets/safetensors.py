@@ -14,7 +14,8 @@ from ckptmgr.weights import save_safetensors
 
 def build(job: Job) -> Built:
     """Write `model.safetensors`."""
-    save_safetensors(job.model, path := job.scratch() / "model.safetensors")
+    path = job.scratch() / "model.safetensors"
+    save_safetensors(job.model, path)
     return Built(path, {}, ("safetensors",))
 
 

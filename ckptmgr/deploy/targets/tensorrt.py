@@ -22,21 +22,28 @@ _MOST_BATCH = 32
 
 def build(job: Job) -> Built:
     """Write an engine folder of one rank."""
-    sizes, ranges = job.inputs.sizes, job.inputs.ranges
-    if BATCH in sizes:
-        ranges = {BATCH: (1, max(_MOST_BATCH, 2 * sizes[BATCH]))} | ranges
-    least, most = ({name: ends[end] for name, ends in ranges.items()} for end in (0, 1))
-    profile = {
-        item.name: {"min": item.shape(least), "opt": item.shape(sizes), "max": item.shape(most)}
-        for item in job.inputs
-        if item.axes
-    }
-    module, path = tensorrt_module(), job.scratch() / "tensorrt"
-    settings: Entry = {"builder": module, "opset": job.config.opset, "profile": profile}
+    module = tensorrt_module()
+    path = job.scratch() / "tensorrt"
+    settings: Entry = {"builder": module, "opset": job.config.opset, "profile": _profile(job)}
     about: Entry = {"architecture": type(job.model).__name__, "precision": job.config.precision}
     graph = onnx.build(job).path
     job.child.call(_build, graph, path, job.device, about | job.signature, settings)
     return Built(path, settings, (*onnx.PACKAGES, module))
+
+
+def _profile(job: Job) -> dict[str, dict[str, list[int]]]:
+    """Return the least, usual and greatest shape of each input that has a dynamic axis."""
+    sizes = job.inputs.sizes
+    ranges = dict(job.inputs.ranges)
+    if BATCH in sizes:
+        ranges.setdefault(BATCH, (1, max(_MOST_BATCH, 2 * sizes[BATCH])))
+    least = {name: low for name, (low, _) in ranges.items()}
+    most = {name: high for name, (_, high) in ranges.items()}
+    return {
+        item.name: {"min": item.shape(least), "opt": item.shape(sizes), "max": item.shape(most)}
+        for item in job.inputs
+        if item.axes
+    }
 
 
 def verify(job: Job, path: Path, entry: Entry) -> Entry:
@@ -62,7 +69,8 @@ def load(path: Path, entry: Entry) -> Runner:
 @cache
 def _library(module: str) -> tuple[Any, Any, list[str]]:
     """Return TensorRT, the one logger that it allows a process, and the errors logged so far."""
-    trt, errors = import_module(module), []
+    trt = import_module(module)
+    errors = []
 
     class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
         def log(self, severity: Any, message: str) -> None:
@@ -79,11 +87,13 @@ def _build(graph: Path, path: Path, device: torch.device, about: Entry, settings
     builder = trt.Builder(logger)
     # A strongly typed network takes its precision from the graph.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser, config = trt.OnnxParser(network, logger), builder.create_builder_config()
+    parser = trt.OnnxParser(network, logger)
+    config = builder.create_builder_config()
     data = None
     if parser.parse_from_file(str(graph)):
         profile = builder.create_optimization_profile()
-        for name in (network.get_input(index).name for index in range(network.num_inputs)):
+        for index in range(network.num_inputs):
+            name = network.get_input(index).name
             if shapes := settings["profile"].get(name):
                 profile.set_shape(name, shapes["min"], shapes["opt"], shapes["max"])
         if settings["profile"]:
@@ -114,7 +124,8 @@ class _Context(Runner):
         return result
 
     def _execute(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        context, outputs = self._context, []
+        context = self._context
+        outputs = []
         for name, tensor in zip(self._inputs, tensors, strict=True):
             if name in self._bound:
                 self._need(context.set_input_shape(name, tuple(tensor.shape)))

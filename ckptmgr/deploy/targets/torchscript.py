@@ -17,10 +17,13 @@ def build(job: Job) -> Built:
     """Write `model.pt`. A scripted model keeps its own parameters, and `keywords` has them."""
     module: torch.jit.ScriptModule
     if job.config.mode == "script":
-        module, keywords = torch.jit.script(job.model), [item.keyword for item in job.inputs]
+        module = torch.jit.script(job.model)
+        keywords = [item.keyword for item in job.inputs]
     else:
-        module, keywords = trace(job), [item.name for item in job.inputs]
-    torch.jit.save(module, path := job.scratch() / "model.pt")
+        module = trace(job)
+        keywords = [item.name for item in job.inputs]
+    path = job.scratch() / "model.pt"
+    torch.jit.save(module, path)
     return Built(path, {"mode": job.config.mode, "keywords": keywords})
 
 

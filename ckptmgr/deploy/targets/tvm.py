@@ -27,8 +27,10 @@ def build(job: Job, graph: Path | None = None, shapes: Shapes | None = None) -> 
     """
     if graph is None:
         # TVM's torch importer takes more models than its ONNX one, but mixes up fp16 and fp32.
-        by_onnx = job.config.precision != "fp32" or is_scripted(job)
-        graph = (onnx.build if by_onnx else pt2.build)(job).path
+        if job.config.precision != "fp32" or is_scripted(job):
+            graph = onnx.build(job).path
+        else:
+            graph = pt2.build(job).path
     compiled = job.config.tvm_compile
     path = job.scratch() / ("model.so" if compiled else "model.relax.json")
     target = job.child.call(_convert, graph, shapes, path, job.device)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ckptmgr.index.shards import is_a
+from ckptmgr.objects.huggingface.adapters import embedding_layers, has_adapter, may_be_resized
 from ckptmgr.objects.internals import change_count
 from ckptmgr.objects.wrappers import bare, unwrap
 
@@ -17,15 +18,11 @@ from ckptmgr.objects.wrappers import bare, unwrap
 _MARK = "_is_hf_initialized"
 # These take the adapter out of the base's weights, by a decomposition that is not exact twice.
 _REWRITING_INITS = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")
-_EMBEDDING_GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
 def saves_adapter_alone(model: nn.Module) -> bool:
     """Tell whether Trainer's own checkpoints would leave out this model's base."""
-    root = unwrap(model)
-    if isinstance(root, PreTrainedModel):
-        return bool(getattr(root, "_hf_peft_config_loaded", False))
-    return is_a(root, "PeftModel")
+    return has_adapter(unwrap(model))
 
 
 def keys_outside_base(model: nn.Module) -> set[str]:
@@ -71,9 +68,9 @@ def _touched_by_peft(root: nn.Module) -> Iterator[nn.Parameter]:
 def _changed_embeddings(root: nn.Module) -> Iterator[nn.Parameter]:
     """Yield the embeddings that PEFT would save: all, if any is resized or has an adapter."""
     for model in _outermost_pretrained(root):
-        layers = list(_embedding_layers(model))
-        is_targeted = any(is_a(layer, "LoraLayer") for layer in layers)
-        if is_targeted or _may_be_resized(model):
+        layers = embedding_layers(model)
+        is_targeted = any(is_a(layer, "BaseTunerLayer") for layer in layers)
+        if is_targeted or may_be_resized(model):
             for layer in layers:
                 yield from layer.parameters()
 
@@ -84,27 +81,3 @@ def _outermost_pretrained(module: nn.Module) -> Iterator[PreTrainedModel]:
         return
     for child in module.children():
         yield from _outermost_pretrained(child)
-
-
-def _embedding_layers(model: PreTrainedModel) -> Iterator[nn.Module]:
-    for getter in _EMBEDDING_GETTERS:
-        try:
-            layer = getattr(model, getter)()
-        except (AttributeError, NotImplementedError):  # as for a model of images
-            continue
-        if isinstance(layer, nn.Module):
-            yield layer
-
-
-def _may_be_resized(model: PreTrainedModel) -> bool:
-    """A resize keeps the parameter and its mark, so compare the vocabulary with the original's."""
-    size = getattr(model.config.get_text_config(), "vocab_size", None)
-    if size is None:
-        return False
-    if not model.name_or_path:  # it was built from a config, and inner modules recall its size
-        return any(vars(module).get("vocab_size", size) != size for module in model.modules())
-    try:
-        original = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
-    except (OSError, ValueError):
-        return True
-    return bool(getattr(original.get_text_config(), "vocab_size", None) != size)

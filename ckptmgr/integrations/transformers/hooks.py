@@ -12,7 +12,6 @@ from transformers.trainer_utils import has_length
 from ckptmgr.errors import CheckpointError
 from ckptmgr.integrations.transformers.manager import TrainerManager
 from ckptmgr.integrations.transformers.progress import (
-    Progress,
     RankProgress,
     ResumedLoader,
     Streams,
@@ -114,7 +113,7 @@ class Hooks:
         self._prepared = None  # so that the hook calls Trainer's own method
         self._prepared = trainer._prepare_for_training(max_steps, self._loader, None)
         self._progress = RankProgress()
-        self._manager.rebuild(Progress(trainer), self._progress)
+        self._manager.rebuild(self._progress)
         self._manager.resume_training(self._source)
 
         resumed = self._manager.resumed_from
@@ -232,7 +231,7 @@ class Hooks:
         if self._manager.should_stop:
             return
         # Rebuild the manager, or `finish` would save the best weights as the last step's.
-        self._manager.rebuild(Progress(self._trainer), self._progress)
+        self._manager.rebuild(self._progress)
         self._manager.load_model(self._trainer.state.best_model_checkpoint)
 
     def _save(self, *, is_due: bool) -> None:

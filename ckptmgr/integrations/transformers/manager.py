@@ -13,8 +13,10 @@ from transformers import Trainer
 
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.config.manager import read_config
+from ckptmgr.config.policy import Every
 from ckptmgr.errors import CheckpointError, ConflictError, WorldSizeError
 from ckptmgr.integrations.transformers.base_model import keys_outside_base
+from ckptmgr.integrations.transformers.processor import processor_files
 from ckptmgr.integrations.transformers.progress import Progress, RankProgress
 from ckptmgr.loading.choice import ResumeSource
 from ckptmgr.logs import warn
@@ -60,6 +62,8 @@ class TrainerManager(CheckpointManager):
     restart or roll back the run.
     """
 
+    _FALLBACK_EVERY = Every()  # never, since Trainer's own arguments say when to save
+
     def __init__(self, trainer: Trainer, directory: Location, keywords: Mapping[str, Any]) -> None:
         self._trainer = trainer
         self._directory_given = directory
@@ -70,7 +74,7 @@ class TrainerManager(CheckpointManager):
         self._outside_base: Collection[str] = ()
         if keywords.get("skip_frozen"):  # now, since sharding and resuming erase the evidence
             self._outside_base = keys_outside_base(trainer.model)
-        self._build(Progress(trainer), RankProgress(), model=trainer.model)
+        self._build(Progress(trainer, {}), RankProgress(), model=trainer.model)
 
         # A stop signal that comes before the rebuilding would be forgotten, so this notes it too.
         policy = {"directory": directory, "stop_signals": keywords.get("stop_signals")}
@@ -103,14 +107,14 @@ class TrainerManager(CheckpointManager):
         self._close_listener()
         super().close()
 
-    def rebuild(self, progress: Progress, rank_progress: RankProgress) -> None:
+    def rebuild(self, rank_progress: RankProgress) -> None:
         """Begin afresh with the objects that the Trainer has now."""
         trainer = self._trainer
         super().close()
         # Under FSDP, rank 0 may be the only one to have loaded the base.
         self._outside_base = self._ask_rank_zero(lambda: self._outside_base)
         self._build(
-            progress,
+            Progress(trainer, processor_files(trainer)),
             rank_progress,
             model=trainer.model_wrapped,
             optimizer=trainer.optimizer,

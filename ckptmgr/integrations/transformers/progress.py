@@ -12,6 +12,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from ckptmgr.objects.huggingface.records import PROCESSOR_FILES
 from ckptmgr.secrets import mask_urls
 
 # The rest of a TrainerState is settings, which come from this launch's arguments.
@@ -28,10 +29,14 @@ _RESTORED = (
 
 
 class Progress:
-    """The Trainer's state and its callbacks', laid out as in `trainer_state.json`."""
+    """The Trainer's state and its callbacks', laid out as in `trainer_state.json`.
 
-    def __init__(self, trainer: Trainer) -> None:
+    The files of its tokenizer are saved with it, and never restored.
+    """
+
+    def __init__(self, trainer: Trainer, processor_files: Mapping[str, torch.Tensor]) -> None:
         self._trainer = trainer
+        self._processor_files = processor_files
 
     def state_dict(self) -> dict[str, object]:
         callbacks = {}
@@ -41,6 +46,8 @@ class Progress:
         state = {**vars(self._trainer.state), "stateful_callbacks": callbacks}
         if best := state.get("best_model_checkpoint"):
             state["best_model_checkpoint"] = mask_urls(best)
+        if self._processor_files:
+            state[PROCESSOR_FILES] = dict(self._processor_files)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

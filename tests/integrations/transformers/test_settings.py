@@ -1,3 +1,6 @@
+import itertools
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -45,6 +48,14 @@ def test_the_steps_that_are_kept_are_those_that_trainer_keeps(tmp_path, argument
     scored(tmp_path / "own", **arguments).train()
     steps = sorted(int(path.name.split("-")[1]) for path in (tmp_path / "own").iterdir())
     assert numbers(train(scored(tmp_path / "ours", **arguments))) == [step - 1 for step in steps]
+
+
+def test_the_clock_adds_no_saves_unless_every_says_so(tmp_path, monkeypatch):
+    hours = itertools.count(step=3600)
+    monkeypatch.setattr("ckptmgr.catalog.position.monotonic", lambda: next(hours))
+    build = partial(trainer_for, max_steps=4, save_steps=4)
+    assert numbers(train(build(tmp_path / "default"))) == [3]
+    assert numbers(train(build(tmp_path / "timed"), every=Every(minutes=30))) == [0, 1, 2, 3]
 
 
 def test_a_limit_of_one_keeps_the_best_and_the_newest(tmp_path):

@@ -8,16 +8,17 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
-from ckptmgr.deploy.entries import Digest
+from ckptmgr.deploy.entries import FileDigest
 from ckptmgr.errors import DamagedError
 from ckptmgr.storage import Folder, Upload
 from ckptmgr.storage.base import reporting
 from ckptmgr.threads import run_parallel
 
 Content = bytes | Path
+Commit = Callable[[], None]
 
 
-def digest_of(content: Content) -> Digest:
+def digest_of(content: Content) -> FileDigest:
     """Return a file's size and SHA-256."""
     with _open(content) as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
@@ -34,30 +35,30 @@ def check_digest(content: Content, expected: object, location: str) -> None:
 
 
 @contextmanager
-def uploading(folder: Folder, files: Mapping[str, Content]) -> Iterator[Callable[[], None]]:
+def uploading(folder: Folder, files: Mapping[str, Content]) -> Iterator[Commit]:
     """Send every file unseen, and yield the function that makes them visible, in order."""
     with ExitStack() as stack:
-        uploads: list[Upload] = []
-        for name, content in files.items():
-            with _open(content) as file:
-                size = file.seek(0, io.SEEK_END)
-                file.seek(0)
-                upload, step = (
-                    stack.enter_context(folder.create(name, size)),
-                    folder.chunk_size(size),
-                )
-                writes = (
-                    partial(upload.write, memoryview(file.read(step)), offset)
-                    for offset in range(0, size, step)
-                )
-                run_parallel(writes, folder.workers)
-            uploads.append(upload)
+        uploads = [_send(stack, folder, name, content) for name, content in files.items()]
 
         def commit() -> None:
             for upload in uploads:
                 upload.commit(replace=True)
 
         yield commit
+
+
+def _send(stack: ExitStack, folder: Folder, name: str, content: Content) -> Upload:
+    with _open(content) as file:
+        size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        upload = stack.enter_context(folder.create(name, size))
+        step = folder.chunk_size(size)
+        writes = (
+            partial(upload.write, memoryview(file.read(step)), offset)
+            for offset in range(0, size, step)
+        )
+        run_parallel(writes, folder.workers)
+    return upload
 
 
 def download(folder: Folder, name: str, target: Path) -> None:

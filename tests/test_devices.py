@@ -146,7 +146,7 @@ def on_two_ranks(rank, root):
 
     def save_twice(name, model, deaf_to=None, **policy):
         with FakeDevice(model.parameters(), deaf_to).installed() as device:
-            manager = CheckpointManager(root / name, model=model, async_save=True, **policy)
+            manager = CheckpointManager(root / name, model=model, **{"async_save": True} | policy)
             for number in (manager.resume(), 1):
                 device.counts.clear()
                 path = manager.save(number)
@@ -162,7 +162,7 @@ def on_two_ranks(rank, root):
         counts[mode], saved = save_twice(mode, model := shard(linear()), **policy)
         assert_equal(saved, expected)
         assert torch.equal(model.weight.full_tensor(), expected["weight"])
-    _, saved = save_twice("deaf", shard(linear()), "_pack")
+    _, saved = save_twice("deaf", shard(linear()), "_pack", async_save=False)
     assert not torch.equal(saved["weight"], expected["weight"])
     frozen = shard(linear().requires_grad_(False))
     counts["frozen shards"], _ = save_twice("shards", frozen, skip_frozen="all")

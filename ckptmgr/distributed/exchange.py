@@ -30,9 +30,9 @@ class Routes(NamedTuple):
     """The routes that an exchange takes. It needs neither if no bytes pass between ranks."""
 
     links: Links | None = None
-    """Carries what goes from one rank to another."""
+    """Carries what goes from one rank to another, and broadcasts too if there is no `job`."""
     job: JobGroup | None = None
-    """Carries broadcasts, and all else if there are no `links`."""
+    """Carries broadcasts, and all else too if there are no `links`."""
 
 
 class _Abandoned(BaseException):
@@ -111,6 +111,9 @@ class Exchange:
             self._use_job_group(step, sources, targets)
         if self._links is not None:
             self._use_links(self._links, step, sources, targets)
+            if self._job is None:
+                for source, slots in sorted(step.broadcasts.items()):
+                    self._pass_along(self._links, source, slots, sources, targets)
         for slot in (*step.sends.get(rank, ()), *step.broadcasts.get(rank, ())):
             self._copy(_within(targets(slot.key), slot), sources(slot.key))
 
@@ -147,6 +150,28 @@ class Exchange:
             nbytes += size
         while in_flight:
             land_oldest()
+
+    def _pass_along(
+        self, links: Links, source: int, slots: Sequence[Slot], sources: Lookup, targets: Lookup
+    ) -> None:
+        """Broadcast along the ranks in a chain, so that no link carries a byte twice."""
+        rank = self._coordinator.rank
+        following = (rank + 1) % self._coordinator.size
+        preceding = (rank - 1) % self._coordinator.size
+        outgoing = None
+        for bucket in (*steps.buckets(source, slots, steps.BUCKET_BYTES // 4), None):
+            incoming = None
+            if bucket is not None:
+                data = torch.empty(bucket.nbytes, dtype=torch.uint8, device="cpu")
+                incoming = None if rank == source else Parcel(preceding, data)
+            with self._carrying():
+                self._links_waiter.submit(links.start(outgoing, incoming))
+            if bucket is not None and rank == source:
+                self._pack(bucket, data, sources)
+            self._require(self._links_waiter.collect())
+            if bucket is not None and rank != source:
+                self._unpack(bucket, data, targets)
+            outgoing = None if following == source else Parcel(following, data)
 
     def _use_job_group(self, step: Step, sources: Lookup, targets: Lookup) -> None:
         """Make the step's collectives. Any error of this rank's own is held until they are over."""

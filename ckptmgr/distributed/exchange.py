@@ -183,8 +183,7 @@ class Exchange:
             for bucket in steps.buckets(source, slots, steps.STEP_BYTES):
                 data = torch.empty(bucket.nbytes, dtype=torch.uint8, device=job.device)
                 if source == rank:
-                    with _holding(errors):
-                        self._pack(bucket, data, sources)
+                    errors += self._pack_or_blank(bucket, data, sources)
                 self._on_job_group(lambda s=source, d=data: job.start_broadcast(s, d))  # type: ignore[misc]
                 if source != rank:
                     with _holding(errors):
@@ -194,14 +193,24 @@ class Exchange:
                 outgoing = _parcel_for(sent, job.device)
                 incoming = _parcel_for(received, job.device)
                 if sent is not None and outgoing is not None:
-                    with _holding(errors):
-                        self._pack(sent, outgoing.data, sources)
+                    errors += self._pack_or_blank(sent, outgoing.data, sources)
                 self._on_job_group(lambda o=outgoing, i=incoming: job.start(o, i))  # type: ignore[misc]
                 if received is not None and incoming is not None:
                     with _holding(errors):
                         self._unpack(received, incoming.data, targets)
         if errors:
             raise errors[0]
+
+    def _pack_or_blank(
+        self, bucket: Bucket, data: torch.Tensor, sources: Lookup
+    ) -> list[Exception]:
+        """Return the error, if packing fails. Stray bytes could then be reported as divergence."""
+        try:
+            self._pack(bucket, data, sources)
+        except Exception as error:
+            data.zero_()
+            return [error]
+        return []
 
     def _pack(self, bucket: Bucket, data: torch.Tensor, sources: Lookup) -> None:
         for offset, slot in bucket.slots:

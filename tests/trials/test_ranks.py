@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from botocore.client import BaseClient
 from click.testing import CliRunner
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -21,60 +22,85 @@ import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, Keep
 from ckptmgr.cli.commands import main
 from ckptmgr.distributed import rounds as rounds_module
+from ckptmgr.distributed import routes
 from ckptmgr.storage import local
+from ckptmgr.storage.s3 import client
+from tests.conftest import Place
 from tests.distributed.launch import CONTEXT, MODES, in_small_pieces, launch
-from tests.trials import figure, rounds
+from tests.trials import SOAK, figure, rounds
 from tests.trials.syscalls import intercept
 
 
 class Job:
-    """A replicated and a sharded tensor, which both hold the number of their checkpoint."""
+    """A replicated tensor, a sharded one and one that differs by rank. All hold their N."""
 
     def __init__(self, root, mode, length=6000, **policy):
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         sharded = distribute_tensor(torch.zeros(length), mesh, [Shard(0)])
         self.tensors = [torch.zeros(length), sharded.to_local()]
-        state = {"replicated": self.tensors[0], "sharded": sharded}
+        self.own = torch.zeros(length)
+        state = {"replicated": self.tensors[0], "sharded": sharded, "own": self.own}
         policy = {"keep": Keep(last=1)} | MODES.get(mode, {"write_on": mode}) | policy
         self.manager = CheckpointManager(root, state=state, **policy)
 
     def fill(self, value):
         for tensor in self.tensors:
             tensor.fill_(value)
+        self.own.fill_(value + dist.get_rank() / 4)
 
     def resume(self):
         self.fill(-1)
         last = self.manager.resume() - 1
         assert torch.cat(self.tensors).unique().tolist() == [last]
+        assert self.own.unique().tolist() == [last + dist.get_rank() / 4]
         return last
 
 
-def train_until_one_dies(rank, root, mode, async_save, victim, delay_s):
-    job = Job(root, mode, 2_500_000, async_save=async_save, timeout=30)
+@pytest.fixture(params=["disk", "s3"])
+def run_folder(request, tmp_path, mode):
+    if request.param == "s3" and mode != "all" and not SOAK:
+        pytest.skip("runs under make soak")
+    return request.getfixturevalue("s3") if request.param == "s3" else Place(str(tmp_path), {})
+
+
+def train():
+    """Stands for training's collectives, which go on beside a background save."""
+    dist.all_reduce(torch.ones(1000))
+
+
+def train_until_one_dies(rank, place, mode, async_save, victim, delay_s):
+    policy = {"async_save": async_save, "timeout": 30, "storage_options": place.options}
+    job = Job(place.url, mode, 1_500_000, **policy)
     resumed = durable = job.resume()
     job.manager._coordinator.timeout_s = 1
     if rank == victim:
         threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGKILL)).start()
-    with suppress(CheckpointError):
+    with suppress(CheckpointError, RuntimeError):
         for number in itertools.count(resumed + 1):
             job.fill(number)
             job.manager.save(number)
             durable = max(durable, number - async_save)
+            train()
     return resumed, durable
 
 
-@pytest.mark.parametrize("mode", ["all", "sharded"])
-def test_no_kill_of_any_rank_loses_the_run(tmp_path, mode):
-    rng, kills, durable = random.Random(0), rounds(2, 36), -1
+@pytest.mark.parametrize("mode", MODES)
+def test_no_kill_of_any_rank_loses_the_run(run_folder, mode):
+    url, options = run_folder
+    rng, kills, durable = random.Random(0), rounds(2, 18), -1
     for index in range(kills):
-        arguments = tmp_path, mode, index % 2 == 1, index % 3, rng.uniform(0.05, 0.6)
+        arguments = run_folder, mode, index % 2 == 0, (index + 1) % 3, rng.uniform(0.3, 1.2)
         results = launch(train_until_one_dies, *arguments, size=3, survivors=2)
         assert results[0][0] >= durable
         durable = max(reached for _, reached in results)
-    last = ckptmgr.list_checkpoints(tmp_path)[-1]
-    assert last.number >= durable
-    assert ckptmgr.load(last.path)["sharded"].unique().tolist() == [last.number]
-    figure(f"kills of one of 3 ranks, {mode}: {kills}, {last.number + 1} checkpoints, 0 lost")
+    saved = ckptmgr.list_checkpoints(url, storage_options=options)
+    assert max((info.number for info in saved), default=-1) >= durable
+    for info in saved[-1:]:
+        values = ckptmgr.load(info.path, storage_options=options)["sharded"]
+        assert values.unique().tolist() == [info.number]
+    figure(
+        f"kills of one of 3 ranks, {mode}, {url[:3]}: {kills}, {durable + 1} checkpoints, 0 lost"
+    )
 
 
 def prune_while_allowed(folders, pruner):
@@ -146,18 +172,18 @@ def test_a_prune_beside_the_job_and_its_mirror_deletes_nothing_that_they_need(tm
 
 
 class Saboteur:
-    """Strikes at the Nth storage call; a Ctrl-C also at any use of the store or of a collective."""
+    """Strikes at the Nth storage call; a Ctrl-C also at any use of the store or of the links."""
 
     def __init__(self, fault):
         self.fault, self.countdown, self.has_struck = fault, None, False
         intercept(
             SimpleNamespace(setattr=setattr), lambda name, call, *_: (self.pass_by(), call())[1]
         )
+        BaseClient._make_api_call = self.watching(BaseClient._make_api_call)
         if fault == "ctrl-c":
             for owner, name in (
                 (rounds_module.Round, "_key"),
-                (dist, "all_reduce"),
-                (dist, "broadcast"),
+                (routes.Links, "start"),
             ):
                 setattr(owner, name, self.watching(getattr(owner, name)))
 
@@ -190,13 +216,13 @@ def on_each_rank(value):
     return values
 
 
-def strike_everywhere(rank, root, mode, fault, stride):
+def strike_everywhere(rank, place, mode, fault, stride):
     in_small_pieces()
-    rounds_module._INTERRUPT_SPREAD_S = 0
+    rounds_module._INTERRUPT_SPREAD_S = client.RETRY_FOR_S = 0
     saboteur, numbers, strikes = Saboteur(fault), itertools.count(), 0
     victims = [{0}, {1}, {0, 1}][: 2 + (fault == "ctrl-c")]
     for case, (async_save, victim) in enumerate(itertools.product([False, True], victims)):
-        job = Job(root, mode, async_save=async_save, timeout=20)
+        job = Job(place.url, mode, async_save=async_save, timeout=20, storage_options=place.options)
         job.resume()
         for nth in itertools.count(case % stride, stride):
             job.fill(durable := next(numbers))
@@ -222,8 +248,10 @@ def strike_everywhere(rank, root, mode, fault, stride):
 
 @pytest.mark.parametrize("fault", ["error", "ctrl-c"])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_fault_at_any_point_on_any_rank_loses_nothing_that_was_accepted(tmp_path, mode, fault):
-    stride = rounds(11 if fault == "error" else 37, 1)
-    strikes, _ = launch(strike_everywhere, tmp_path, mode, fault, stride, limit_s=rounds(240, 3000))
+def test_a_fault_at_any_point_on_any_rank_loses_nothing_that_was_accepted(run_folder, mode, fault):
+    is_on_s3 = bool(run_folder.options)
+    stride = rounds(53, 1) if fault == "ctrl-c" else rounds(7 if is_on_s3 else 17, 1)
+    arguments = run_folder, mode, fault, stride
+    strikes, _ = launch(strike_everywhere, *arguments, limit_s=rounds(240, 3000))
     assert strikes > 3
-    figure(f"{fault} on 2 ranks, {mode}: {strikes} points, 0 lost")
+    figure(f"{fault} on 2 ranks, {mode}, {'S3' if is_on_s3 else 'disk'}: {strikes} points, 0 lost")

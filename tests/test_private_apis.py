@@ -25,13 +25,13 @@ HOMES = {
         "_handle",
         "_state_dict_pre_hooks",
     ],
-    "objects/local.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
+    "ranks/declared.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
     "objects/handlers/loaders.py": ["_iterator", "_sampler_iter"],
     "distributed/coordinator.py": ["_get_process_group_store"],
-    "saving/signals.py": ["_set_worker_signal_handlers"],
+    "schedule/signals.py": ["_set_worker_signal_handlers"],
     "devices.py": ["_host_emptyCache"],
 }
-READS_PICKLED_NAMES = {"serialization/stubs.py"}
+READS_PICKLED_NAMES = {"serialization/settling.py"}
 
 
 def names_in(path):

@@ -52,40 +52,41 @@ class BufferPool:
     """Chunk buffers, kept from save to save because touching fresh pages costs more than a copy."""
 
     def __init__(self) -> None:
-        self._kind: tuple[Allocator, int] = (allocate_staging, 0)
+        self._allocator: Allocator = allocate_staging
+        self._size = 0
         self._free: list[memoryview] = []
 
     def use(self, allocator: Allocator) -> None:
         """Say which kind of memory the next save needs. Any other is freed."""
-        if allocator != self._kind[0]:
-            self._kind, self._free = (allocator, self._kind[1]), []
+        if allocator != self._allocator:
+            self._allocator = allocator
+            self.clear()
 
     def resize(self, size: int) -> None:
         """Say how large its buffers are to be. Any others are freed."""
-        if size != self._kind[1]:
-            self._kind, self._free = (self._kind[0], size), []
+        if size != self._size:
+            self._size = size
+            self.clear()
 
     def room(self, sharers: int = 1) -> float:
         """Return how far it may grow, if `sharers` pools together leave a tenth of free memory."""
-        free = available_bytes()
-        return len(self._free) * self._kind[1] + (
-            math.inf if free is None else 0.9 * free / sharers
-        )
+        available = available_bytes()
+        if available is None:
+            return math.inf
+        return len(self._free) * self._size + 0.9 * available / sharers
 
     def warm(self, total: int, stop: threading.Event) -> None:
         """Grow to `total` bytes of memory that has been touched, unless told to `stop`."""
         import numpy as np
 
-        allocator, size = self._kind
-        while len(self._free) * size < total and not stop.is_set():
-            buffer = allocator(size)
+        while len(self._free) * self._size < total and not stop.is_set():
+            buffer = self._allocator(self._size)
             np.frombuffer(buffer, np.uint8)[:: mmap.PAGESIZE] = 0
             self._free.append(buffer)
 
     def take(self) -> memoryview:
         """Return a buffer, which holds whatever it last held."""
-        allocator, size = self._kind
-        return self._free.pop() if self._free else allocator(size)
+        return self._free.pop() if self._free else self._allocator(self._size)
 
     def give(self, buffer: memoryview) -> None:
         """Hand a buffer back. Any thread may."""

@@ -49,7 +49,8 @@ def read_through(file: Reader, target: Folder, sink: Sink) -> int:
     def relay(offset: int) -> None:
         buffer = buffers.get()
         try:
-            file.read_into(view := buffer[: file.size - offset], offset)
+            view = buffer[: file.size - offset]
+            file.read_into(view, offset)
             crcs[offset] = crc32(view), len(view)
             sink(view, offset)
         finally:
@@ -66,7 +67,9 @@ def expected_crc(source: ArchiveReader) -> int | None:
     """Return the CRC-32 that the whole file should have, or None if ckptmgr did not write it."""
     if source.metadata is None:
         return None
-    entries, crc, end = source.entries, 0, 0
+    entries = source.entries
+    crc = 0
+    end = 0
     for entry in entries:
         if entry.offset != end or entry.method != zipformat.STORED:  # it has been zipped again
             return None

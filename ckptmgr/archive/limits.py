@@ -10,6 +10,10 @@ MAX_NESTING = 200
 MAX_HEADER_BYTES = 100_000_000
 
 
+class LimitError(CheckpointError):
+    """A file, or state that was to be saved, is past a limit. It is not damage."""
+
+
 def most_values(pickle_bytes: int) -> int:
     """Return how many values a pickle may stand for, repeats included."""
     return 10_000_000 + 32 * pickle_bytes
@@ -21,9 +25,15 @@ def most_inflated_bytes(file_bytes: int) -> int:
 
 
 def check_limit(location: str, what: str, amount: int, limit: int) -> None:
-    """Refuse an amount past its limit. That is not damage, so nothing falls back."""
+    """Refuse an amount past its limit."""
     if amount > limit:
-        raise CheckpointError(
+        raise LimitError(
             f"{location} is past a limit of ckptmgr: {what} is {amount:,}, and at most {limit:,} "
             "is allowed. Keep bulk data in a few large tensors."
         )
+
+
+def check_measures(location: str, depth: int, size: int, most: int) -> None:
+    """Refuse a value that is too deep, or too large when written out in full."""
+    check_limit(location, "its nesting", depth, MAX_NESTING)
+    check_limit(location, "its count of values, repeats included,", size, most)

@@ -4,10 +4,19 @@ import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-# For cgroup v2 and v1: the files with the limit and the usage, and the keys for the page cache.
-_V2 = "", "memory.max", "memory.current", ("active_file", "inactive_file")
-_V1 = (
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    cache_keys: tuple[str, ...]
+    """The keys in `memory.stat` for the page cache, which can be given back."""
+
+
+_V2 = _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+_V1 = _CgroupFiles(
     "memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
@@ -25,7 +34,8 @@ def available_bytes(root: Path = Path("/")) -> int | None:
     with suppress(OSError, ValueError):
         pages = (root / "proc/self/statm").read_text().split()
         for kind, used in ((resource.RLIMIT_AS, pages[0]), (resource.RLIMIT_DATA, pages[5])):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limit, _ = resource.getrlimit(kind)
+            if limit != resource.RLIM_INFINITY:
                 room.append(limit - int(used) * resource.getpagesize())
     return min(room, default=None)
 

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import pairwise
 from operator import attrgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from isal.isal_zlib import crc32, decompressobj
 
@@ -14,7 +14,7 @@ from ckptmgr.archive import limits, sniffing, zipformat
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.metadata import RECORD, Metadata, parse_metadata
 from ckptmgr.archive.writer import ROOT
-from ckptmgr.archive.zipformat import Entry
+from ckptmgr.archive.zipformat import Directory, Entry
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, Reader
@@ -25,15 +25,25 @@ T = TypeVar("T")
 PICKLE = "data.pkl"
 
 _PAGE = 4096
-_TAIL_BYTES = 4096
 # Neighbouring records share a buffer of about this size. It is freed with the last tensor in it,
 # so this bounds what a tensor that is kept can pin.
 _EXTENT_BYTES = 32 << 20
 _INFLATE_BYTES = 64 << 10
+_MOST_HEADERS = 16
+
+
+class Slice(NamedTuple):
+    """A part of a record, in bytes."""
+
+    record: str
+    start: int
+    length: int
 
 
 @dataclass
 class _Extent:
+    """Neighbouring records that are read into one buffer, which begins at a page of the file."""
+
     start: int
     entries: list[Entry] = field(default_factory=list)
     unread_chunks: int = 0
@@ -79,38 +89,22 @@ class ArchiveReader:
     """
 
     def __init__(self, file: Reader, folder: Folder, name: str) -> None:
-        self.file, self._folder = file, folder
+        self.file = file
+        self._folder = folder
         self.location = folder.locate(name)
         self.size = file.size
-        self._tail_offset = max(file.size - _TAIL_BYTES, 0)
-        self._tail = sniffing.read_bytes(file, self._tail_offset, file.size)
-        self._is_legacy = False
+        self._tail = sniffing.read_tail(file)
+        self._tail_offset = file.size - len(self._tail)
         self._data_offsets: dict[str, int] = {}
-        try:
-            self._start, self._length, self._count = zipformat.parse_end(self._tail, file.size)
-        except DamagedError:
-            head = self._bytes(0, sniffing.HEAD_BYTES)
-            if reason := sniffing.impostor(head):
-                raise DamagedError(reason) from None
-            if kind := sniffing.other_format(head, self._tail):
-                raise self._unsupported(f"is {kind}") from None
-            self._is_legacy = sniffing.format_of(head) == "legacy"
-            if not self._is_legacy:
-                raise
+        self._directory = self._find_directory()
 
     @cached_property
     def metadata(self) -> Metadata | None:
         """Our JSON record, found from the file's tail alone. None in another writer's file."""
-        if self._is_legacy:
+        if self._directory is None:
             return None
-        name, end = (ROOT + RECORD).encode(), self._start + self._length
-        last = self._bytes(max(end - zipformat.central_size(name), self._start), end)
-        if last.startswith(b"PK\1\2") and name in last:
-            (entry,) = zipformat.parse_directory(last, 1)
-            entry.end, entry.record = self._start, RECORD
-        elif RECORD in self._entries:
-            entry = self._entries[RECORD]
-        else:
+        entry = self._last_if_metadata(self._directory) or self._entries.get(RECORD)
+        if entry is None:
             return None
         if not 0 <= entry.end - entry.offset - entry.size <= _PAGE:
             raise DamagedError(f"its record {RECORD} is out of place")
@@ -125,8 +119,8 @@ class ArchiveReader:
         """This file's unique id. For another tool's file, it is a digest of the zip directory."""
         if self.metadata is not None:
             return self.metadata.write_id
-        if self._is_legacy:
-            return sniffing.fingerprint(self.file)
+        if self._directory is None:
+            return sniffing.sampled_id(self.file)
         return sniffing.short_digest(*((e.name, e.size, e.crc) for e in self.entries))
 
     @property
@@ -148,25 +142,21 @@ class ArchiveReader:
         """Return a record as the directory lists it."""
         return self._entries.get(name)
 
-    def read_slices(self, slices: Sequence[tuple[str, int, int]]) -> list[tuple[memoryview, int]]:
-        """Read stored records from a start, for a length. Return each, unchecked, with its CRC."""
+    def read_slices(self, slices: Sequence[Slice]) -> list[tuple[memoryview, int]]:
+        """Read parts of records that are not compressed. Return each, unchecked, with its CRC."""
         found: dict[int, tuple[memoryview, int]] = {}
 
-        def read(index: int, name: str, start: int, length: int) -> None:
-            if name not in self._data_offsets:
-                entry = self._entries[name]
-                header = memoryview(self._bytes(entry.offset, entry.offset + _PAGE))
-                self._data_offsets[name] = entry.offset + zipformat.find_data(entry, header)
-            first, skipped = divmod(self._data_offsets[name] + start, _PAGE)
-            buffer = allocate(
-                min(-(-(skipped + length) // _PAGE) * _PAGE, self.size - first * _PAGE)
-            )
-            self.file.read_into(buffer, first * _PAGE)
-            found[index] = (data := buffer[skipped : skipped + length]), crc32(data)
+        def read(number: int, part: Slice) -> None:
+            start = self._data_offset(part.record) + part.start
+            first = _page_of(start)
+            buffer = allocate(self._end_of_page(start + part.length) - first)
+            self.file.read_into(buffer, first)
+            data = buffer[start - first : start - first + part.length]
+            found[number] = data, crc32(data)
 
-        reads = (partial(read, index, *each) for index, each in enumerate(slices))
+        reads = (partial(read, number, part) for number, part in enumerate(slices))
         run_parallel(reads, self._folder.workers)
-        return [found[index] for index in range(len(slices))]
+        return [found[number] for number in range(len(slices))]
 
     def read(self, names: Collection[str] | None = None) -> dict[str, memoryview]:
         """Read and verify the named records, or all of them."""
@@ -174,10 +164,12 @@ class ArchiveReader:
         entries = self.entries if names is None else filter(None, map(self._entries.get, names))
         extents = _group(sorted(entries, key=attrgetter("end")))
         records: dict[str, memoryview] = {}
-        chunk_size, lock = self._folder.chunk_size(0), threading.Lock()
+        chunk_size = self._folder.chunk_size(0)
+        lock = threading.Lock()
 
         def read_chunk(extent: _Extent, buffer: memoryview, offset: int) -> None:
-            self.file.read_into(view := buffer[offset : offset + chunk_size], extent.start + offset)
+            view = buffer[offset : offset + chunk_size]
+            self.file.read_into(view, extent.start + offset)
             advance(len(view))
             with lock:
                 extent.unread_chunks -= 1
@@ -187,8 +179,8 @@ class ArchiveReader:
 
         def reads() -> Iterator[Task]:
             for extent in extents:
-                size = min(-(-extent.entries[-1].end // _PAGE) * _PAGE, self.size) - extent.start
-                buffer, offsets = allocate(size), range(0, size, chunk_size)
+                buffer = allocate(self._end_of_page(extent.entries[-1].end) - extent.start)
+                offsets = range(0, len(buffer), chunk_size)
                 extent.unread_chunks = len(offsets)
                 yield from (partial(read_chunk, extent, buffer, offset) for offset in offsets)
 
@@ -199,48 +191,113 @@ class ArchiveReader:
             raise self._unsupported("was written on a big-endian machine")
         return records
 
+    def _find_directory(self) -> Directory | None:
+        """Return where the zip's directory is, or None for the format before torch 1.6."""
+        try:
+            return zipformat.parse_end(self._tail, self.size)
+        except DamagedError:
+            head = self._bytes(0, sniffing.HEAD_BYTES)
+            reason = sniffing.impostor(head)
+            if reason is not None:
+                raise DamagedError(reason) from None
+            kind = sniffing.other_format(head, self._tail)
+            if kind is not None:
+                raise self._unsupported(f"is {kind}") from None
+            if sniffing.format_of(head) != "legacy":
+                raise
+            return None
+
+    def _last_if_metadata(self, directory: Directory) -> Entry | None:
+        """Return the directory's last entry if it is the metadata's, as in a file that we wrote."""
+        name = (ROOT + RECORD).encode()
+        end = directory.offset + directory.length
+        last = self._bytes(max(end - zipformat.central_size(name), directory.offset), end)
+        if not (last.startswith(b"PK\1\2") and name in last):
+            return None
+        (entry,) = zipformat.parse_directory(last, 1)
+        entry.end = directory.offset
+        entry.record = RECORD
+        return entry
+
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        if self._is_legacy:
+        if self._directory is None:
             raise self._unsupported("is in the format that torch used before 1.6")
-        self._limit("its count of records", self._count, limits.MAX_RECORDS)
-        self._limit("its directory's size", self._length, limits.MAX_DIRECTORY_BYTES)
-        listing = self._bytes(self._start, self._start + self._length)
-        entries = sorted(zipformat.parse_directory(listing, self._count), key=attrgetter("offset"))
+        offset, length, count = self._directory
+        self._limit("its count of records", count, limits.MAX_RECORDS)
+        self._limit("its directory's size", length, limits.MAX_DIRECTORY_BYTES)
+        entries = zipformat.parse_directory(self._bytes(offset, offset + length), count)
+        entries.sort(key=attrgetter("offset"))
+        for entry, following in pairwise(entries):
+            entry.end = following.offset
+        if entries:
+            entries[-1].end = offset
         paths = [entry.name for entry in entries]
-        if kind := sniffing.other_zip(paths):
-            raise self._unsupported(f"is {kind}")
-        ends = [entry.offset for entry in entries[1:]] + [self._start]
-        found, has_root = {}, PICKLE.encode() not in paths
-        for entry, end in zip(entries, ends, strict=False):
+        if sniffing.is_program_archive(paths):
+            raise self._unsupported("is an archive from torch.export or torch.package")
+        has_root = PICKLE.encode() not in paths
+        found = {}
+        for entry in entries:
             name = entry.name.decode("utf-8", "replace")
-            entry.end, entry.record = end, (name := name.partition("/")[2] if has_root else name)
-            if name in found or not entry.offset + entry.size < end <= self._start:
-                raise DamagedError(f"record {name!r} is listed twice or overlaps another")
-            found[name] = entry
+            entry.record = name.partition("/")[2] if has_root else name
+            found[entry.record] = entry
+        if PICKLE not in found or len(found) != len(entries):
+            self._refuse_other_zip(entries)
+        for entry in entries:
+            has_room = entry.offset + entry.size < entry.end <= offset
+            if found[entry.record] is not entry or not has_room:
+                raise DamagedError(f"record {entry.record!r} is listed twice or overlaps another")
         if PICKLE not in found:
-            raise DamagedError(
-                f"it has no {PICKLE}: its save never finished, or it is another kind of zip"
-            )
+            raise DamagedError(f"it has no {PICKLE}, so its save never finished")
         self._limit("its pickle's size", found[PICKLE].full_size, limits.MAX_PICKLE_BYTES)
         inflated = sum(entry.full_size for entry in entries if entry.method == zipformat.DEFLATED)
         self._limit("its decompressed size", inflated, limits.most_inflated_bytes(self.size))
         return found
 
+    def _refuse_other_zip(self, entries: list[Entry]) -> None:
+        """Raise unless a zip that is no whole checkpoint may be what is left of one."""
+        roots = {entry.name.partition(b"/")[0] for entry in entries}
+        strangers = [entry for entry in entries if not sniffing.is_checkpoints_record(entry.name)]
+        if entries and len(roots) == 1 and not strangers:
+            return
+        # Damage to a name in the directory would not have reached the record's own header.
+        for entry in (strangers or entries)[:_MOST_HEADERS]:
+            self._data_offset_of(entry)
+        if entries and all(entry.name.endswith(b".npy") for entry in entries):
+            raise self._unsupported("is a numpy .npz archive")
+        raise self._unsupported("is a zip of other files")
+
+    def _data_offset(self, record: str) -> int:
+        if record not in self._data_offsets:
+            self._data_offsets[record] = self._data_offset_of(self._entries[record])
+        return self._data_offsets[record]
+
+    def _data_offset_of(self, entry: Entry) -> int:
+        header = memoryview(self._bytes(entry.offset, entry.offset + _PAGE))
+        return entry.offset + zipformat.find_data(entry, header)
+
     def _unpack(self, extent: _Extent, buffer: memoryview, has_crc: bool) -> dict[str, memoryview]:
         """Return an extent's records, verified."""
-        records, entries = {}, extent.entries
+        records = {}
+        entries = extent.entries
         for entry in entries:
             start = zipformat.find_data(entry, buffer, entry.offset - extent.start)
             records[entry.record] = buffer[start : start + entry.size]
-        if methods := {entry.method for entry in entries} - {zipformat.STORED}:
-            if methods != {zipformat.DEFLATED}:
-                raise self._unsupported("has been zipped again with another method than deflate")
+        compressions = {entry.method for entry in entries} - {zipformat.STORED}
+        if compressions == {zipformat.DEFLATED}:
             records = _inflate_all(entries, records)
-        for entry in entries if has_crc else ():
-            if (found := crc32(records[entry.record])) != entry.crc:
-                raise DamagedError(wrong_crc(entry.record, found, entry.crc))
+        elif compressions:
+            raise self._unsupported("has been zipped again with another method than deflate")
+        if has_crc:
+            for entry in entries:
+                found = crc32(records[entry.record])
+                if found != entry.crc:
+                    raise DamagedError(wrong_crc(entry.record, found, entry.crc))
         return records
+
+    def _end_of_page(self, offset: int) -> int:
+        """Return the first page boundary from `offset` on, or the end of the file."""
+        return min(_page_of(offset + _PAGE - 1), self.size)
 
     def _bytes(self, start: int, end: int) -> bytes:
         if start >= self._tail_offset:
@@ -257,23 +314,29 @@ class ArchiveReader:
         )
 
 
+def _page_of(offset: int) -> int:
+    return offset // _PAGE * _PAGE
+
+
 def _group(entries: list[Entry]) -> list[_Extent]:
     extents: list[_Extent] = []
     end = None
     for entry in entries:
         if entry.offset != end or entry.end - extents[-1].start > _EXTENT_BYTES:
-            extents.append(_Extent(entry.offset // _PAGE * _PAGE))
+            extents.append(_Extent(_page_of(entry.offset)))
         extents[-1].entries.append(entry)
         end = entry.end
     return extents
 
 
 def _inflate_all(entries: list[Entry], packed: dict[str, memoryview]) -> dict[str, memoryview]:
-    rooms = ((e.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for e in entries)
-    *places, total = accumulate(rooms, initial=0)
-    buffer, records = allocate(total), {}
-    for entry, place in zip(entries, places, strict=True):
-        records[entry.record] = target = buffer[place : place + entry.full_size]
+    rooms = [(e.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for e in entries]
+    free = allocate(sum(rooms))
+    records = {}
+    for entry, room in zip(entries, rooms, strict=True):
+        target = free[: entry.full_size]
+        free = free[room:]
+        records[entry.record] = target
         if entry.method == zipformat.STORED:
             target[:] = packed[entry.record]
         elif not _inflate(packed[entry.record], target):
@@ -290,5 +353,6 @@ def _inflate(source: memoryview, target: memoryview) -> bool:
             return False
         if len(piece) > len(target):
             return False
-        target[: len(piece)], target = piece, target[len(piece) :]
+        target[: len(piece)] = piece
+        target = target[len(piece) :]
     return not target

@@ -8,11 +8,13 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ckptmgr.errors import DamagedError
 
 ALIGNMENT = 64
-STORED, DEFLATED = 0, 8
+STORED = 0
+DEFLATED = 8
 
 _LOCAL = struct.Struct("<4s5H3I2H")
 _LOCAL_CHECKED = struct.Struct("<4s4xH16x2H")  # only the fields of _LOCAL that a reader checks
@@ -33,6 +35,7 @@ _VERSION = 45  # zip64
 _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data
 _DATE = 0x21  # 1980-01-01, the format's first day
 _SEE_ZIP64 = 0xFFFFFFFF
+_ZIP64_TAG = 1
 _BEST_DEFLATION = 1032
 
 
@@ -51,6 +54,14 @@ class Entry:
     """Where the next header, or the directory, begins. The reader works this out."""
     record: str = ""
     """Its name as text, without the archive's root folder. The reader works this out too."""
+
+
+class Directory(NamedTuple):
+    """Where the central directory lies, and how many entries it has."""
+
+    offset: int
+    length: int
+    entry_count: int
 
 
 def data_offset(name: bytes, offset: int) -> int:
@@ -91,7 +102,8 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
         )  # fmt: skip
         extra = _CENTRAL_EXTRA.pack(1, 24, entry.size, entry.size, entry.offset)
         parts.append(header + entry.name + extra)
-    length, count = sum(map(len, parts)), len(parts)
+    length = sum(map(len, parts))
+    count = len(parts)
     parts += [
         _END64.pack(
             b"PK\6\6", _END64.size - 12, _VERSION, _VERSION, 0, 0, count, count, length, offset
@@ -102,8 +114,8 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
     return b"".join(parts)
 
 
-def parse_end(tail: bytes, file_size: int) -> tuple[int, int, int]:
-    """Return the directory's offset, length and entry count, from a file's last bytes."""
+def parse_end(tail: bytes, file_size: int) -> Directory:
+    """Find the directory, from a file's last bytes."""
     position = tail.rfind(b"PK\5\6", 0, max(len(tail) - _END.size + 4, 0))
     if position < 0:
         raise DamagedError("it does not end in a zip directory: cut short, or not a checkpoint")
@@ -118,12 +130,13 @@ def parse_end(tail: bytes, file_size: int) -> tuple[int, int, int]:
         count, length, offset = _END64.unpack_from(tail, position)[7:]
     if offset + length != file_size - len(tail) + position or count * _CENTRAL.size > length:
         raise DamagedError("its zip directory does not fit the file's size")
-    return offset, length, count
+    return Directory(offset, length, count)
 
 
 def parse_directory(data: bytes, count: int) -> list[Entry]:
     """Return the `count` entries that make up `data`."""
-    entries, position = [], 0
+    entries = []
+    position = 0
     try:
         for _ in range(count):
             fields = _CENTRAL_CHECKED.unpack_from(data, position)
@@ -132,8 +145,14 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
                 raise DamagedError("its zip directory is broken")
             position += _CENTRAL.size + name_length
             name = data[position - name_length : position]
-            if _SEE_ZIP64 in (numbers := (full_size, size, offset)):
-                full_size, size, offset = _widen(numbers, data[position : position + extra])
+            are_all_wide = size == full_size == offset == _SEE_ZIP64
+            if are_all_wide and extra == _CENTRAL_EXTRA.size:  # as we write them
+                tag, _, full_size, size, offset = _CENTRAL_EXTRA.unpack_from(data, position)
+                if tag != _ZIP64_TAG:
+                    raise DamagedError("its zip directory is broken")
+            elif _SEE_ZIP64 in (full_size, size, offset):
+                extras = data[position : position + extra]
+                full_size, size, offset = _widen((full_size, size, offset), extras)
             if method == STORED and full_size != size:
                 raise DamagedError("its zip directory gives one record two sizes")
             if method == DEFLATED and full_size > _BEST_DEFLATION * size:
@@ -147,23 +166,25 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
     return entries
 
 
-def _widen(numbers: tuple[int, ...], extra: bytes) -> Iterable[int]:
-    if numbers.count(_SEE_ZIP64) == len(numbers) and extra[:2] == b"\1\0":  # as we write them
-        return _CENTRAL_EXTRA.unpack_from(extra)[2:]
+def _widen(numbers: tuple[int, ...], extras: bytes) -> list[int]:
+    """Replace each number that did not fit by the one in the zip64 field of an entry's extras."""
     while True:
-        tag, length = struct.unpack_from("<2H", extra)
-        if tag == 1:
-            wide = iter(struct.unpack_from(f"<{numbers.count(_SEE_ZIP64)}Q", extra, 4))
+        tag, length = struct.unpack_from("<2H", extras)
+        if tag == _ZIP64_TAG:
+            wide = iter(struct.unpack_from(f"<{numbers.count(_SEE_ZIP64)}Q", extras, 4))
             return [next(wide) if number == _SEE_ZIP64 else number for number in numbers]
-        extra = extra[4 + length :]
+        extras = extras[4 + length :]
 
 
 def find_data(entry: Entry, data: memoryview, header: int = 0) -> int:
     """Return where a record's contents begin in `data`, given where its header does."""
-    if (name_start := header + _LOCAL.size) <= len(data):
+    name_start = header + _LOCAL.size
+    if name_start <= len(data):
         signature, method, name_length, extra = _LOCAL_CHECKED.unpack_from(data, header)
-        name, start = data[name_start : name_start + name_length], name_start + name_length + extra
-        agrees = signature == b"PK\3\4" and method == entry.method and name == entry.name
-        if agrees and start - header + entry.size <= entry.end - entry.offset:
-            return int(start)
+        name_end = name_start + name_length
+        start: int = name_end + extra
+        agrees = method == entry.method and data[name_start:name_end] == entry.name
+        fits = start - header + entry.size <= entry.end - entry.offset
+        if signature == b"PK\3\4" and agrees and fits:
+            return start
     raise DamagedError(f"the header of record {entry.name.decode(errors='replace')!r} is broken")

@@ -148,7 +148,8 @@ def one_checkpoint(location: str, best: Best | None = None) -> "Iterator[Checkpo
 
     A folder's own weights come before its subfolders.
     """
-    from ckptmgr.formats.opening import WEIGHTS, open_checkpoint  # which imports torch
+    from ckptmgr.formats.opening import open_checkpoint
+    from ckptmgr.formats.training_folders import WEIGHTS
 
     config = source_of(location, best)
     location = config.directory

@@ -4,9 +4,9 @@ DCP's own reader would run any code in those pickles, so this one follows the in
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,8 +19,11 @@ from ckptmgr.formats.torch_save import open_zip
 from ckptmgr.index.boxes import Box
 from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, read
 from ckptmgr.serialization.unpickling import unpickle_lazily
+from ckptmgr.serialization.walk import Unknown
 from ckptmgr.storage import Folder, Reader
 from ckptmgr.threads import run_parallel
+
+T = TypeVar("T")
 
 INDEX = ".metadata"
 
@@ -37,21 +40,27 @@ class _Chunk(NamedTuple):
 
 
 class _Embedded:
+    """A chunk, read as the file that it is."""
+
     def __init__(self, reader: Reader, chunk: _Chunk) -> None:
-        self._reader, self._offset, self.size = reader, chunk.offset, chunk.length
+        self._reader = reader
+        self._offset = chunk.offset
+        self.size = chunk.length
 
     def read_into(self, view: memoryview, offset: int) -> None:
         self._reader.read_into(view, self._offset + offset)
 
 
+_ChunkKey = tuple[str, tuple[int, ...]]
+"""A value's name, and the offsets of one of its chunks."""
+
+
 def open_dcp(folder: Folder, sizes: dict[str, int], trust: bool) -> CheckpointReader:
     """Open a folder. Its tensors come out whole, however they were sharded."""
+    data = _read_index(folder, sizes)
     location = folder.locate(INDEX)
-    check_limit(location, "its pickle's size", sizes[INDEX], MAX_PICKLE_BYTES)
-    with folder.open(INDEX) as file:
-        data = read_bytes(file, 0, file.size)
-    store = _Chunks(folder)
-    index = unpickle_lazily(data, location, store).tree
+    reader = _Chunks(folder)
+    index = unpickle_lazily(data, location, reader).tree
     unknown: set[str] = set()
 
     def take(name: str, chunk: _Chunk, item: CheckpointReader) -> None:
@@ -59,8 +68,15 @@ def open_dcp(folder: Folder, sizes: dict[str, int], trust: bool) -> CheckpointRe
         unknown.update(item.unknown)
 
     try:
-        values = _items(index.state, store, folder, sizes)
-        others = [(value, name) for name, value in values.items() if isinstance(value, _Chunk)]
+        chunks = _chunks_in(index.state["storage_data"], folder, sizes)
+        values: dict[str, object] = {}
+        others = []
+        for name, item in index.state["state_dict_metadata"].items():
+            if item.name.endswith(".TensorStorageMetadata"):
+                values[name] = _tensor(name, item.state, chunks, reader)
+            else:
+                values[name] = None
+                others.append((chunks[name, ()], name))
         _visit(folder, others, take, trust)
         paths = index.state.get("planner_data") or {}
         tree = _nest([(paths.get(name, (name,)), value) for name, value in values.items()])
@@ -76,12 +92,24 @@ def open_dcp(folder: Folder, sizes: dict[str, int], trust: bool) -> CheckpointRe
     )
 
 
-def _items(
-    index: Any, store: TensorReader, folder: Folder, sizes: dict[str, int]
-) -> dict[str, Any]:
-    """Return a `LazyTensor` for each tensor, and a `_Chunk` for each other value."""
+def _read_index(folder: Folder, sizes: dict[str, int]) -> bytes:
+    if INDEX in sizes:
+        check_limit(folder.locate(INDEX), "its pickle's size", sizes[INDEX], MAX_PICKLE_BYTES)
+        with folder.open(INDEX) as file:
+            return read_bytes(file, 0, file.size)
+    if any(name.endswith(INDEX) for name in sizes):
+        raise CheckpointError(
+            f"{folder.url} has an index for each rank, as DCP writes with use_collectives=False, "
+            "which ckptmgr does not read. Load it with DCP, and save it again without that."
+        )
+    raise damaged(folder.url, f"it has no {INDEX}, so its save never finished")
+
+
+def _chunks_in(
+    storage_data: Mapping[Unknown, Unknown], folder: Folder, sizes: dict[str, int]
+) -> dict[_ChunkKey, _Chunk]:
     chunks = {}
-    for key, info in index["storage_data"].items():
+    for key, info in storage_data.items():
         chunk = _Chunk(info.state["relative_path"], info.state["offset"], info.state["length"])
         if info.state.get("transform_descriptors"):
             raise CheckpointError(
@@ -92,25 +120,30 @@ def _items(
             raise ValueError("it points outside the folder")
         if chunk.offset + chunk.length > sizes.get(chunk.file, 0):
             raise damaged(folder.url, f"{chunk.file} is missing or cut short")
-        chunks[key.state["fqn"], tuple(key.state.get("offset") or ())] = chunk
-    items: dict[str, object] = {}
-    for name, item in index["state_dict_metadata"].items():
-        if not item.name.endswith(".TensorStorageMetadata"):
-            items[name] = chunks[name, ()]
-            continue
-        parts, count = [], 0
-        for box in item.state["chunks"]:
-            offsets, shape = box.state["offsets"], box.state["sizes"]
-            if math.prod(shape):
-                where = tuple(slice(at, at + n) for at, n in zip(offsets, shape, strict=True))
-                parts.append(chunks[name, tuple(offsets)]._replace(where=where))
-                count += math.prod(shape)
-        properties = item.state["properties"].state
-        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        items[name] = tensor = LazyTensor(item.state["size"], dtype, store, parts)
-        if count * dtype.itemsize != tensor.nbytes or tensor.nbytes > sum(p.length for p in parts):
-            raise ValueError(f"the chunks of {name} do not add up to it")
-    return items
+        offsets = tuple(key.state.get("offset") or ())
+        chunks[key.state["fqn"], offsets] = chunk
+    return chunks
+
+
+def _tensor(
+    name: str, fields: Mapping[str, Any], chunks: dict[_ChunkKey, _Chunk], reader: TensorReader
+) -> LazyTensor:
+    parts = []
+    count = 0
+    for box in fields["chunks"]:
+        offsets = box.state["offsets"]
+        shape = box.state["sizes"]
+        if math.prod(shape):
+            where = tuple(slice(at, at + n) for at, n in zip(offsets, shape, strict=True))
+            parts.append(chunks[name, tuple(offsets)]._replace(where=where))
+            count += math.prod(shape)
+    properties = fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    tensor = LazyTensor(fields["size"], dtype, reader, parts)
+    stored_bytes = sum(part.length for part in parts)
+    if count * dtype.itemsize != tensor.nbytes or tensor.nbytes > stored_bytes:
+        raise ValueError(f"the chunks of {name} do not add up to it")
+    return tensor
 
 
 def _nest(items: list[tuple[tuple[object, ...], object]], depth: int = 0) -> object:
@@ -136,16 +169,18 @@ class _Chunks(TensorReader):
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
         wholes = [torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") for tensor in tensors]
-        chunks = [(p, whole) for t, whole in zip(tensors, wholes, strict=True) for p in t.address]
-        _visit(self._folder, chunks, _place, False)
+        chunks = []
+        for tensor, whole in zip(tensors, wholes, strict=True):
+            chunks += [(chunk, whole) for chunk in tensor.address]
+        _visit(self._folder, chunks, _place, trust=False)
         return wholes
 
     def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
         chunks = []
         for chunk in tensor.address:
-            box = Box(
-                tuple(s.start for s in chunk.where), tuple(s.stop - s.start for s in chunk.where)
-            )
+            offsets = tuple(each.start for each in chunk.where)
+            sizes = tuple(each.stop - each.start for each in chunk.where)
+            box = Box(offsets, sizes)
             alone = LazyTensor(box.sizes, tensor.dtype, self, [chunk._replace(where=())])
             chunks.append(StoredChunk(box, alone))
         return chunks
@@ -155,7 +190,8 @@ class _Chunks(TensorReader):
 
 
 def _place(whole: torch.Tensor, chunk: _Chunk, item: CheckpointReader) -> None:
-    part, found = whole[chunk.where], item.tree
+    part = whole[chunk.where]
+    found = item.tree
     if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (part.shape, part.dtype):
         raise damaged(item.location, f"the chunk at byte {chunk.offset} is not the one listed")
     part.copy_(read(found).detach())
@@ -163,18 +199,18 @@ def _place(whole: torch.Tensor, chunk: _Chunk, item: CheckpointReader) -> None:
 
 def _visit(
     folder: Folder,
-    chunks: list[tuple[_Chunk, Any]],
-    use: Callable[[Any, _Chunk, CheckpointReader], None],
+    chunks: list[tuple[_Chunk, T]],
+    use: Callable[[T, _Chunk, CheckpointReader], None],
     trust: bool,
 ) -> None:
     """Open each chunk and call `use`. One file is open at a time, since there may be thousands."""
 
-    def visit(reader: Reader, chunk: _Chunk, owner: object) -> None:
+    def visit(reader: Reader, chunk: _Chunk, owner: T) -> None:
         use(owner, chunk, open_zip(OpenFile(folder, chunk.file, _Embedded(reader, chunk)), trust))
 
-    by_file: dict[str, list[tuple[_Chunk, object]]] = {}
-    for pair in chunks:
-        by_file.setdefault(pair[0].file, []).append(pair)
+    by_file: dict[str, list[tuple[_Chunk, T]]] = {}
+    for chunk, owner in chunks:
+        by_file.setdefault(chunk.file, []).append((chunk, owner))
     for name, pairs in by_file.items():
         with folder.open(name) as reader:
             run_parallel((partial(visit, reader, *pair) for pair in pairs), folder.workers)

@@ -23,13 +23,15 @@ _MODULE = re.compile(r"(?<![^.])module\.")
 def shapes_in(module: torch.nn.Module, prefix: str = "") -> dict[str, torch.Size]:
     """Return the shapes of a module's tensors by their bare keys. No other rank takes part."""
     part = unwrap(module)
-    found = {
-        prefix + name: torch.Size() if torch.nn.parameter.is_lazy(tensor) else tensor.shape
-        for name, tensor in (*views(part).items(), *own_tensors(part))
-        if name not in (FLAT, *unsaved_names(part))
-    }
+    left_out = {FLAT, *unsaved_names(part)}
+    found = {}
+    for name, tensor in (*views(part).items(), *own_tensors(part)):
+        if name not in left_out:
+            is_lazy = torch.nn.parameter.is_lazy(tensor)
+            found[prefix + name] = torch.Size() if is_lazy else tensor.shape
     for name, child in own_children(part).items():
-        found |= {} if child is None else shapes_in(child, f"{prefix}{name}.")
+        if child is not None:
+            found |= shapes_in(child, f"{prefix}{name}.")
     return found
 
 
@@ -52,7 +54,10 @@ def under(names: Mapping[str, str], prefix: str) -> dict[str, str]:
     """Return the names below a prefix, without it."""
     start = without_wrappers(prefix.rstrip(".") + ".")
     for spelling in (start, _MODULE.sub("", start)):
-        found = {k: n.removeprefix(spelling) for k, n in names.items() if n.startswith(spelling)}
+        found = {}
+        for key, name in names.items():
+            if name.startswith(spelling):
+                found[key] = name.removeprefix(spelling)
         if found:
             return found
     return {}
@@ -62,7 +67,8 @@ def selected(names: dict[str, str], prefix: str | None, location: str) -> dict[s
     """Return the names below the prefix that a user gave, if any. It must select some."""
     if not prefix:
         return names
-    if found := under(names, prefix):
+    found = under(names, prefix)
+    if found:
         return found
     starts = dict.fromkeys(name.partition(".")[0] for name in names.values())
     raise MismatchError(
@@ -73,11 +79,19 @@ def selected(names: dict[str, str], prefix: str | None, location: str) -> dict[s
 
 def aligned(names: Mapping[str, str], live: Collection[str]) -> dict[str, str]:
     """Match keys with unused keys of the model that differ only by an inner `module.`."""
-    free = [*set(live) - set(names.values())]
-    strays = [name for name in names.values() if name not in live]
-    spare, claims = Counter(map(_bare, free)), Counter(map(_bare, strays))
-    homes = {bare: key for key in free if spare[bare := _bare(key)] == claims[bare] == 1}
-    return {k: n if n in live else homes.get(_bare(n), n) for k, n in names.items()}
+    unused = set(live) - set(names.values())
+    spare = Counter(map(_bare, unused))
+    claims = Counter(_bare(name) for name in names.values() if name not in live)
+    homes = {}
+    for key in unused:
+        bare = _bare(key)
+        if spare[bare] == 1 and claims[bare] == 1:
+            homes[bare] = key
+    matched = dict(names)
+    for key, name in names.items():
+        if name not in live:
+            matched[key] = homes.get(_bare(name), name)
+    return matched
 
 
 def with_ties(values: Mapping[str, T], live: Mapping[str, object]) -> dict[str, T]:

@@ -11,9 +11,9 @@ import torch
 from ckptmgr.archive.reader import damaged
 from ckptmgr.catalog import names
 from ckptmgr.formats.contents import STEP_KEYS, Contents
-from ckptmgr.formats.opening import TRAINER_STATE
 from ckptmgr.formats.reader import CheckpointReader
 from ckptmgr.formats.recognizing import as_state
+from ckptmgr.formats.training_folders import TRAINER_STATE
 from ckptmgr.serialization.lazy import is_tensor, read
 
 # Trainer's and torchtitan's: an entry, and its key for the count of finished steps.

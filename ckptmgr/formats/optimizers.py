@@ -1,13 +1,14 @@
 """Puts the optimizer state that other tools key by name into the form that a live one loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys
 from ckptmgr.serialization.lazy import is_tensor
 
-_GROUPS, _STATE = "param_groups.", "state."
+_GROUPS = "param_groups."
+_STATE = "state."
 
 
 def is_optimizer(value: object) -> TypeGuard[Mapping[str, object]]:
@@ -24,34 +25,24 @@ def regrouped(
     flat: Mapping[str, object], live: Sequence[Sequence[str]], location: str
 ) -> dict[str, object]:
     """Return a flat state, which records no groups, in the groups that `live` names."""
-    options: dict[str, dict[str, object]] = {}
-    for key, value in flat.items():
-        name, _, option = keys.without_wrappers(key).removeprefix(_GROUPS).rpartition(".")
-        if key.startswith(_GROUPS) and option != "param_names":
-            options.setdefault(name, {})[option] = value
-    state: dict[str, dict[str, Any]] = {}
-    for key in (key for key in flat if key.startswith(_STATE)):
-        name, path = keys.without_wrappers(key).removeprefix(_STATE), list[str]()
-        while name and name not in options:
-            name, _, last = name.rpartition(".")
-            path.insert(0, last)
-        inner = state.setdefault(name, {})
-        for part in path[:-1]:
-            inner = inner.setdefault(part, {})
-        inner[path[-1] if path else ""] = flat[key]
-    if strays := sorted(options.keys() ^ {name for group in live for name in group}):
+    options = _options_by_name(flat)
+    strays = sorted(options.keys() ^ {name for group in live for name in group})
+    if strays:
         raise MismatchError(
             f"Only one of the optimizer and its state in {location} has {join_truncated(strays)}. "
             "Build it over the parameters that the run trained."
         )
-    for first, *rest in filter(None, live):
-        if others := [name for name in rest if _plain(options[name]) != _plain(options[first])]:
+    groups: list[dict[str, object]] = []
+    for names in live:
+        shared = options[names[0]] if names else {}
+        others = [name for name in names[1:] if _plain(options[name]) != _plain(shared)]
+        if others:
             raise MismatchError(
                 f"In {location}, {join_truncated(others)} had other optimizer settings than "
-                f"{first}. Build the same parameter groups as the run had."
+                f"{names[0]}. Build the same parameter groups as the run had."
             )
-    groups = [{**(options[group[0]] if group else {}), "params": [*group]} for group in live]
-    return {"state": state, "param_groups": groups}
+        groups.append({**shared, "params": list(names)})
+    return {"state": _state_by_name(flat, options), "param_groups": groups}
 
 
 def respelled(optimizer: Mapping[str, Any], spellings: Mapping[str, str]) -> dict[str, object]:
@@ -61,12 +52,41 @@ def respelled(optimizer: Mapping[str, Any], spellings: Mapping[str, str]) -> dic
     def spell(key: object) -> object:
         return clean.get(keys.without_wrappers(key), key) if isinstance(key, str) else key
 
-    groups = [
-        {k: [*map(spell, v)] if k in ("params", "param_names") else v for k, v in group.items()}
-        for group in optimizer["param_groups"]
-    ]
+    groups = [dict(group) for group in optimizer["param_groups"]]
+    for group in groups:
+        for option in ("params", "param_names"):
+            if option in group:
+                group[option] = [spell(key) for key in group[option]]
     state = {spell(key): value for key, value in optimizer.get("state", {}).items()}
     return {**optimizer, "state": state, "param_groups": groups}
+
+
+def _options_by_name(flat: Mapping[str, object]) -> dict[str, dict[str, object]]:
+    options: dict[str, dict[str, object]] = {}
+    for key, value in flat.items():
+        name, _, option = keys.without_wrappers(key).removeprefix(_GROUPS).rpartition(".")
+        if key.startswith(_GROUPS) and option != "param_names":
+            options.setdefault(name, {})[option] = value
+    return options
+
+
+def _state_by_name(flat: Mapping[str, object], names: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Split each key into the longest of the parameters' `names`, and a path in its state."""
+    state: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        if not key.startswith(_STATE):
+            continue
+        name = keys.without_wrappers(key).removeprefix(_STATE)
+        path: list[str] = []
+        while name and name not in names:
+            name, _, last = name.rpartition(".")
+            path.insert(0, last)
+        *parents, leaf = path or [""]
+        inner = state.setdefault(name, {})
+        for parent in parents:
+            inner = inner.setdefault(parent, {})
+        inner[leaf] = value
+    return state
 
 
 def _plain(options: Mapping[str, object]) -> dict[str, object]:

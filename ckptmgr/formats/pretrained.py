@@ -6,7 +6,7 @@ checkpoint, so it calls no `state_dict`, which may need the other ranks.
 
 import copy
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ckptmgr.catalog.foreign_names import natural_order
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys
 from ckptmgr.formats.reader import CheckpointReader
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.objects.wrappers import bare, parts, unwrap
 from ckptmgr.serialization.lazy import LazyTensor, TensorReader, fill, is_tensor, read
 
@@ -42,19 +43,17 @@ def convert(saved: Mapping[str, object], module: nn.Module, source: CheckpointRe
         return Converted(saved)
     own = keys.shapes_in(model).keys()
     values = {new: saved[old] for old, new in keys.unwrapped(saved, own).items()}
-    if has_adapter and not values.keys() <= own and (adapter := _adapter(values, model, source)):
-        return adapter
-    if source.adapter_config and not has_adapter and own.isdisjoint(values):
+    if has_adapter and not values.keys() <= own:
+        adapter = _adapter(values, model, source)
+        if adapter is not None:
+            return adapter
+    shares_no_key = own.isdisjoint(values)
+    if source.adapter_config and not has_adapter and shares_no_key:
         raise MismatchError(
             f"{source.location} holds a PEFT adapter, and the model has none. Add one with "
             "peft.get_peft_model(model, config), with the settings in its adapter_config.json."
         )
-    if (
-        has_adapter
-        and source.is_pretrained
-        and not _is_transformers(model)
-        and own.isdisjoint(values)
-    ):
+    if has_adapter and source.is_pretrained and not _is_transformers(model) and shares_no_key:
         raise MismatchError(
             f"{source.location} holds a base model, and the model has an adapter already. Load it "
             "with load_weights before peft.get_peft_model, which may start from its weights."
@@ -69,8 +68,10 @@ def convert(saved: Mapping[str, object], module: nn.Module, source: CheckpointRe
 def excused(module: nn.Module, missing: Collection[str], unexpected: Collection[str]) -> set[str]:
     """Return those of the differing keys that `from_pretrained` passes over in silence."""
     left = SimpleNamespace(missing_keys={*missing}, unexpected_keys={*unexpected})
-    if _is_transformers(model := unwrap(module)):
-        getattr(model, "_adjust_missing_and_unexpected_keys", id)(left)
+    model = unwrap(module)
+    adjust = getattr(model, "_adjust_missing_and_unexpected_keys", None)
+    if _is_transformers(model) and adjust is not None:
+        adjust(left)
     return {*missing, *unexpected}.difference(left.missing_keys, left.unexpected_keys)
 
 
@@ -83,31 +84,35 @@ def _adapter(
     values: Mapping[str, object], model: Any, source: CheckpointReader
 ) -> Converted | None:
     """Return the weights under the keys of the active adapter, if they are as PEFT saves one."""
-    name = next(
-        (n for _, part in parts(model) for n in _active(part) if n in model.peft_config),
-        next(iter(model.peft_config)),
-    )
-    own, homes = keys.shapes_in(model), _adapter_homes(model, name)
+    name = _active_adapter(model)
+    own = keys.shapes_in(model)
+    homes = _adapter_homes(model, name)
     spellings = {key.removeprefix(_PEFT_PREFIX): key for key in own} | homes
     base = next((part for _, part in parts(model) if _is_transformers(part)), None)
-    rename = _Rules(base).rename if base is not None else lambda key: (key, None)
+    rules = _Rules(base)
 
     def home(key: str) -> str:
         short = key.removeprefix(_PEFT_PREFIX)
-        return spellings.get(short) or spellings.get(rename(short)[0], key)
+        return spellings.get(short) or spellings.get(rules.rename(short).name, key)
 
-    names, needed = {key: home(key) for key in values}, {*homes.values()}
-    if not source.adapter_config and all(n == k or n not in needed for k, n in names.items()):
+    names = {key: home(key) for key in values}
+    needed = set(homes.values())
+    is_as_peft_saves = any(new != old and new in needed for old, new in names.items())
+    if not (source.adapter_config or is_as_peft_saves):
         return None
     needed |= {key for key in own if key.startswith(f"prompt_encoder.{name}.")}
     _warn_of_scaling(source, vars(model.peft_config[name]))
     return Converted({new: values[old] for old, new in names.items()}, needed)
 
 
-def _active(part: nn.Module) -> Sequence[str]:
-    """Return the active adapters of one of PEFT's own modules."""
-    is_pefts = type(part).__module__.startswith("peft.")
-    return getattr(part, "active_adapters", ()) if is_pefts else ()
+def _active_adapter(model: Any) -> str:
+    """Return the first adapter that one of PEFT's own modules has active, or else the first."""
+    for _, part in parts(model):
+        if type(part).__module__.startswith("peft."):
+            for name in getattr(part, "active_adapters", ()):
+                if name in model.peft_config:
+                    return str(name)
+    return str(next(iter(model.peft_config)))
 
 
 def _adapter_homes(model: Any, name: str) -> dict[str, str]:
@@ -118,7 +123,10 @@ def _adapter_homes(model: Any, name: str) -> dict[str, str]:
     blanks = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
     if model.peft_config[name].is_prompt_learning:  # whose save runs the prompt's encoder
         own = f".modules_to_save.{name}."
-        heads = {k.removeprefix(_PEFT_PREFIX).replace(own, "."): k for k in shapes if own in k}
+        heads = {}
+        for key in shapes:
+            if own in key:
+                heads[key.removeprefix(_PEFT_PREFIX).replace(own, ".")] = key
         return heads | {"prompt_embeddings": f"prompt_encoder.{name}.embedding.weight"}
     with bare(model):
         saved = peft.get_peft_model_state_dict(model, blanks, name, save_embedding_layers=False)
@@ -131,24 +139,42 @@ def _adapter_homes(model: Any, name: str) -> dict[str, str]:
 
 
 def _warn_of_scaling(source: CheckpointReader, live: Mapping[str, object]) -> None:
-    if changes := [
-        f"{key}={value!r}"
-        for key, value in source.adapter_config.items()
-        if _SCALING.fullmatch(key) and (live.get(key, value) or None) != (value or None)
-    ]:
-        log.warning(
-            "The adapter in %s was trained at another scale than the model's, so its outputs will "
-            "differ. Build the model's with %s.",
-            *(source.location, join_truncated(changes)),
+    changes = []
+    for key, value in source.adapter_config.items():
+        own = live.get(key, value)
+        is_unset_in_both = not value and not own
+        if _SCALING.fullmatch(key) and own != value and not is_unset_in_both:
+            changes.append(f"{key}={value!r}")
+    if changes:
+        warn(
+            "adapter-scale",
+            f"The adapter in {source.location} was trained at another scale than the model's, so "
+            f"its outputs will differ. Build the model's with {join_truncated(changes)}.",
         )
+
+
+class _Renamed(NamedTuple):
+    name: str
+    pattern: str | None
+    """That of the converter which takes the key, if one does."""
+
+
+class _Input(NamedTuple):
+    """One of the tensors that a converter takes."""
+
+    key: str
+    pattern: str
+    tensor: Any
 
 
 class _Rules:
     """The renamings and conversions that `from_pretrained` applies to one model's files."""
 
-    def __init__(self, model: Any) -> None:
-        self.renamings: list[object] = []
-        self.converters: list[Any] = []
+    def __init__(self, model: nn.Module | None) -> None:
+        self._renamings: list[object] = []
+        self._converters: list[Any] = []
+        if model is None:
+            return
         try:
             from transformers import conversion_mapping, core_model_loading
         except ImportError:  # before version 5, files had the model's own keys
@@ -156,51 +182,65 @@ class _Rules:
         self._library = core_model_loading
         with bare(model):
             for rule in conversion_mapping.get_model_conversion_mapping(model):
-                converts = isinstance(rule, core_model_loading.WeightConverter)
-                (self.converters if converts else self.renamings).append(rule)
+                if isinstance(rule, core_model_loading.WeightConverter):
+                    self._converters.append(rule)
+                else:
+                    self._renamings.append(rule)
 
-    def rename(self, key: str) -> tuple[str, str | None]:
-        """Return a key's new name, and the pattern of the converter that takes it, if one does."""
-        if not (self.renamings or self.converters):
-            return key, None
-        name, pattern = self._library.rename_source_key(key, self.renamings, self.converters)
-        return name, pattern
+    def rename(self, key: str) -> _Renamed:
+        """Return what becomes of a file's key."""
+        if not (self._renamings or self._converters):
+            return _Renamed(key, None)
+        return _Renamed(*self._library.rename_source_key(key, self._renamings, self._converters))
+
+    def converter_for(self, pattern: str) -> object:
+        """Return the converter that a renaming has named by its pattern."""
+        return next(rule for rule in self._converters if pattern in rule.source_patterns)
 
 
 def _published(
     values: Mapping[str, object], model: Any, own: Collection[str], source: CheckpointReader
 ) -> dict[str, object]:
-    rules, prefix = _Rules(model), f"{model.base_model_prefix}."
+    rules = _Rules(model)
+    prefix = f"{model.base_model_prefix}."
 
     def home(key: str) -> str | None:  # a base model's file fits one with a head, and the reverse
-        return next((k for k in (key, key.removeprefix(prefix), prefix + key) if k in own), None)
+        spellings = key, key.removeprefix(prefix), prefix + key
+        return next((spelling for spelling in spellings if spelling in own), None)
 
     # A converter takes its tensors in order, such as a layer's experts.
-    ordered = sorted(values, key=lambda key: re.sub(r"[0-9]+", lambda m: m[0].zfill(20), key))
-    renamed = {key: rules.rename(key) for key in ordered}
+    renamed = {key: rules.rename(key) for key in sorted(values, key=natural_order)}
     # Some rules keep a key and change its values, which would spoil the model's own state dict.
-    applies = source.is_pretrained or any(home(n) and not home(k) for k, (n, _) in renamed.items())
+    do_rules_help = any(home(new.name) and not home(key) for key, new in renamed.items())
+    do_rules_apply = source.is_pretrained or do_rules_help
     found: dict[str, object] = {}
-    groups: dict[str, list[tuple[str, str, object]]] = {}
+    groups: dict[str, list[_Input]] = {}
     for key, (name, pattern) in renamed.items():
-        target = home(name) if applies else None
+        target = home(name) if do_rules_apply else None
         if target and pattern and is_tensor(values[key]):
-            groups.setdefault(target, []).append((key, pattern, values[key]))
-        else:
-            target = target or home(key) or key
-            found[key if target in found else target] = values[key]
+            groups.setdefault(target, []).append(_Input(key, pattern, values[key]))
+            continue
+        target = target or home(key) or key
+        if target in found:
+            target = key
+        found[target] = values[key]
     for target, inputs in groups.items():
-        rule = next(rule for rule in rules.converters if inputs[0][1] in rule.source_patterns)
-        store = _Conversion(partial(_run, rule, model, target, source.location), inputs)
-        found |= store.outputs()
+        rule = rules.converter_for(inputs[0].pattern)
+        run = partial(_run, rule, model, target, source.location, inputs)
+        found |= _Conversion(run, [each.tensor for each in inputs]).outputs()
     return found
 
 
 def _run(
-    rule: Any, model: Any, target: str, location: str, inputs: list[tuple[str, str, torch.Tensor]]
+    rule: Any,
+    model: Any,
+    target: str,
+    location: str,
+    inputs: list[_Input],
+    tensors: list[torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     rule = copy.deepcopy(rule)
-    for key, pattern, tensor in inputs:
+    for (key, pattern, _), tensor in zip(inputs, tensors, strict=True):
         rule.add_tensor(target, key, pattern, tensor.detach)
     try:
         found = rule.convert(target, model=model, config=model.config)
@@ -216,16 +256,16 @@ class _Conversion(TensorReader):
     """The tensors that are made from some of a file's, when they are read. Addresses are keys."""
 
     def __init__(
-        self, run: Callable[..., dict[str, torch.Tensor]], inputs: list[tuple[str, str, object]]
+        self, run: Callable[[list[torch.Tensor]], dict[str, torch.Tensor]], inputs: list[object]
     ) -> None:
-        self._run, self._inputs = run, inputs
+        self._run = run
+        self._inputs = inputs
 
     def outputs(self) -> dict[str, LazyTensor]:
         """Return them, unread. Their shapes come from a trial on the meta device."""
         blanks = fill(self._inputs, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-        return {
-            key: LazyTensor(t.shape, t.dtype, self, key) for key, t in self._run(blanks).items()
-        }
+        made = self._run(blanks)
+        return {key: LazyTensor(each.shape, each.dtype, self, key) for key, each in made.items()}
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
         found = self._run(read(self._inputs))

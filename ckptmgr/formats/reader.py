@@ -4,30 +4,34 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, Self
 
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.limits import MAX_HEADER_BYTES, check_limit
 from ckptmgr.archive.metadata import Metadata
 from ckptmgr.archive.reader import twice
-from ckptmgr.archive.sniffing import read_bytes
+from ckptmgr.archive.sniffing import read_bytes, short_digest
 from ckptmgr.errors import DamagedError, join_truncated
 from ckptmgr.progress import progress
 from ckptmgr.serialization.plain import Note
-from ckptmgr.storage import Folder, Reader
+from ckptmgr.storage import Folder, Item, Location, Reader, open_folder
 from ckptmgr.threads import run_parallel
 
 _MAPPED_BYTES = 2 << 20
 _GAP_BYTES = 64
 
+Format = Literal["zip", "legacy", "safetensors", "dcp", "trainer", "accelerate"]
+Options = Mapping[str, object] | None
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointReader:
-    """An open checkpoint. `tree.lazy.read` gives any part of `tree` its real tensors.
+    """An open checkpoint. `serialization.lazy.read` gives any part of `tree` its real tensors.
 
     Attributes:
         location: The file or folder that it turned out to be.
-        format: `zip`, `legacy`, `safetensors`, `dcp`, `trainer` or `accelerate`.
+        format: The kind of file, or the tool whose folder it is.
         tree: Its data, with a `LazyTensor` for each tensor.
         size: The bytes in its files.
         write_id: An id that distinguishes it from other checkpoints.
@@ -40,7 +44,7 @@ class CheckpointReader:
     """
 
     location: str
-    format: str
+    format: Format
     tree: Any
     size: int
     write_id: str
@@ -52,11 +56,57 @@ class CheckpointReader:
     adapter_config: Mapping[str, object] = field(default_factory=dict)
 
 
+def joined(
+    location: str, kind: Format, tree: object, parts: Sequence[CheckpointReader]
+) -> CheckpointReader:
+    """Return a checkpoint whose `tree` was put together from those of several files."""
+    return CheckpointReader(
+        location=location,
+        format=kind,
+        tree=tree,
+        size=sum(part.size for part in parts),
+        write_id=short_digest(*(part.write_id for part in parts)),
+        unknown=sorted({name for part in parts for name in part.unknown}),
+    )
+
+
 def not_imported(location: str, unknown: Sequence[str], *, can_trust: bool = True) -> str:
     """Return the message that names the classes which a load left alone."""
     advice = " If you need that and trust the file, pass trust=True." if can_trust else ""
     names = join_truncated(unknown, 20)
     return f"{location} names {names}, which ckptmgr did not import or run.{advice}"
+
+
+class Listing(NamedTuple):
+    """A folder and what is in it. `sizes` has only its files."""
+
+    folder: Folder
+    options: Options
+    items: dict[str, Item]
+    sizes: dict[str, int]
+
+    @classmethod
+    def of(cls, location: Location, options: Options) -> Self:
+        """List a folder."""
+        folder = open_folder(location, options)
+        items = folder.items()
+        sizes = {name: item.size for name, item in items.items() if not item.is_folder}
+        return cls(folder, options, items, sizes)
+
+    def below(self, name: str) -> Self:
+        """List a subfolder."""
+        return self.of(self.folder.locate(name), self.options)
+
+
+class _Piece(NamedTuple):
+    """Memory that is to receive a file's bytes from `offset` on."""
+
+    offset: int
+    view: memoryview
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.view)
 
 
 class OpenFile(NamedTuple):
@@ -73,46 +123,61 @@ class OpenFile(NamedTuple):
 
     def json(self) -> dict[str, object]:
         """Return the JSON object that it is."""
-        check_limit(self.location, "its JSON's size", self.reader.size, MAX_HEADER_BYTES)
-        return twice(
-            self.location, lambda: parse_json(read_bytes(self.reader, 0, self.reader.size))
-        )
+        size = self.reader.size
+        check_limit(self.location, "its JSON's size", size, MAX_HEADER_BYTES)
+        return twice(self.location, lambda: parse_json(read_bytes(self.reader, 0, size)))
 
     def ranges(self, ranges: Iterable[tuple[int, int]]) -> list[memoryview]:
         """Read each offset and size into memory of its own. Small neighbours share a request."""
-        targets = [(offset, _room(size)) for offset, size in ranges]
-        step = self.folder.chunk_size(0)
-        pieces = [(at + i, v[i : i + step]) for at, v in targets for i in range(0, len(v), step)]
-        requests: list[list[tuple[int, memoryview]]] = []
-        start = end = -step
-        for offset, view in sorted(pieces, key=lambda piece: piece[0]):
-            if not 0 <= offset - end <= _GAP_BYTES or offset + len(view) - start > step:
-                requests.append([])
-                start = offset
-            requests[-1].append((offset, view))
-            end = offset + len(view)
+        targets = [_Piece(offset, _room(size)) for offset, size in ranges]
+        requests = _requests(targets, self.folder.chunk_size(0))
 
-        def read(request: list[tuple[int, memoryview]]) -> None:
-            first, (last, view) = request[0][0], request[-1]
-            whole = view if len(request) == 1 else _room(last + len(view) - first)
-            self.reader.read_into(whole, first)
-            for offset, view in request if len(request) > 1 else ():
-                view[:] = whole[offset - first : offset - first + len(view)]
-            advance(len(whole))
+        def read(request: list[_Piece]) -> None:
+            first = request[0].offset
+            size = request[-1].end - first
+            if len(request) == 1:
+                self.reader.read_into(request[0].view, first)
+            else:
+                whole = _room(size)
+                self.reader.read_into(whole, first)
+                for piece in request:
+                    piece.view[:] = whole[piece.offset - first : piece.end - first]
+            advance(size)
 
-        with progress("Loading", sum(len(view) for _, view in targets)) as advance:
+        with progress("Loading", sum(len(target.view) for target in targets)) as advance:
             run_parallel((partial(read, request) for request in requests), self.folder.workers)
-        return [view for _, view in targets]
+        return [target.view for target in targets]
+
+
+def _requests(targets: list[_Piece], most_bytes: int) -> list[list[_Piece]]:
+    """Cut large targets up, and group neighbours, so that no request is over `most_bytes`."""
+    pieces = []
+    for offset, view in targets:
+        for start in range(0, len(view), most_bytes):
+            pieces.append(_Piece(offset + start, view[start : start + most_bytes]))
+    requests: list[list[_Piece]] = []
+    for piece in sorted(pieces, key=attrgetter("offset")):
+        if requests and _can_join(requests[-1], piece, most_bytes):
+            requests[-1].append(piece)
+        else:
+            requests.append([piece])
+    return requests
+
+
+def _can_join(request: list[_Piece], piece: _Piece, most_bytes: int) -> bool:
+    gap = piece.offset - request[-1].end
+    return 0 <= gap <= _GAP_BYTES and piece.end - request[0].offset <= most_bytes
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
     """Return the JSON object in `data`."""
     try:
-        if isinstance(values := json.loads(data), dict):
-            return values
+        values = json.loads(data)
     except (ValueError, RecursionError):
-        pass
-    raise DamagedError("its JSON is cut short or broken")
+        values = None
+    if not isinstance(values, dict):
+        raise DamagedError("its JSON is cut short or broken")
+    return values
 
 
 def is_plain_name(name: object) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from ckptmgr.archive.limits import MAX_HEADER_BYTES, check_limit
 from ckptmgr.archive.reader import twice
-from ckptmgr.archive.sniffing import fingerprint, read_bytes
+from ckptmgr.archive.sniffing import read_bytes, sampled_id
 from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile, parse_json
@@ -40,29 +40,29 @@ _LENGTH_BYTES = 8
 def open_safetensors(file: OpenFile) -> CheckpointReader:
     """Open one file. A tied weight that its metadata names comes back under both names."""
     tensors, header = twice(file.location, partial(_parse, file))
-    ties = {
-        name: tensors[twin]
-        for name, twin in header.items()
-        if twin in tensors and name not in tensors and "." in name  # unlike a setting's name
-    }
+    ties = {}
+    for name, twin in header.items():
+        if twin in tensors and name not in tensors and "." in name:  # unlike a setting's name
+            ties[name] = tensors[twin]
     return CheckpointReader(
         location=file.location,
         format="safetensors",
         tree=tensors | ties,
         size=file.reader.size,
-        write_id=fingerprint(file.reader),
+        write_id=sampled_id(file.reader),
         header=header,
     )
 
 
 def header_for(
-    layout: Mapping[str, tuple[torch.dtype, torch.Size]], metadata: Mapping[str, str]
+    tensors: Mapping[str, tuple[torch.dtype, torch.Size]], metadata: Mapping[str, str]
 ) -> bytes:
     """Return all that precedes the bytes of tensors with these dtypes and shapes, in this order."""
     entries: dict[str, object] = {_METADATA: metadata}
     end = 0
-    for name, (dtype, shape) in layout.items():
-        start, end = end, end + shape.numel() * dtype.itemsize
+    for name, (dtype, shape) in tensors.items():
+        start = end
+        end += shape.numel() * dtype.itemsize
         entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
@@ -71,13 +71,17 @@ def header_for(
 
 
 def _parse(file: OpenFile) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    size, store = file.reader.size, _Bytes(file)
-    end = base = _LENGTH_BYTES + int.from_bytes(read_bytes(file.reader, 0, _LENGTH_BYTES), "little")
+    size = file.reader.size
+    header_bytes = int.from_bytes(read_bytes(file.reader, 0, _LENGTH_BYTES), "little")
+    base = _LENGTH_BYTES + header_bytes
     if base > size:
         raise DamagedError("it is cut short, inside its header")
-    check_limit(file.location, "its header's size", base - _LENGTH_BYTES, MAX_HEADER_BYTES)
+    check_limit(file.location, "its header's size", header_bytes, MAX_HEADER_BYTES)
     entries = parse_json(read_bytes(file.reader, _LENGTH_BYTES, base))
-    header, tensors = entries.pop(_METADATA, None) or {}, {}
+    header = entries.pop(_METADATA, None) or {}
+    reader = _Bytes(file)
+    tensors = {}
+    end = base
     try:
         if not all(isinstance(text, str) for text in header.values()):
             raise ValueError("its metadata is not text")
@@ -87,8 +91,9 @@ def _parse(file: OpenFile) -> tuple[dict[str, LazyTensor], dict[str, str]]:
                     f"{name} in {file.location} has the dtype {entry['dtype']}, which ckptmgr does "
                     "not read. Open the file with the safetensors library."
                 )
-            tensors[name] = LazyTensor(entry["shape"], _DTYPES[entry["dtype"]], store, end)
-            start, end = end, end + tensors[name].nbytes
+            start = end
+            tensors[name] = LazyTensor(entry["shape"], _DTYPES[entry["dtype"]], reader, start)
+            end += tensors[name].nbytes
             if entry["data_offsets"] != [start - base, end - base]:
                 raise ValueError(f"the bytes of {name} are out of place")
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:

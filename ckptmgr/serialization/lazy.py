@@ -41,22 +41,26 @@ class LazyTensor:
         if not (isinstance(shape, (list, tuple)) and isinstance(dtype, torch.dtype)):
             raise ValueError("a tensor's shape or dtype is not valid")
         self.shape, count = sizes_of(tuple(shape))
-        self.dtype, self.reader, self.address = dtype, reader, address
-        self.is_dense, self.stride, self.wrap = is_dense, stride, wrap
+        self.dtype = dtype
+        self.reader = reader
+        self.address = address
+        self.is_dense = is_dense
+        self.stride = stride
+        self.wrap = wrap
         self.nbytes = count * dtype.itemsize
 
     def at(self, reader: "TensorReader", address: object) -> "LazyTensor":
-        """Return the same tensor in another reader."""
+        """Return the same tensor, to be read by another reader."""
         return LazyTensor(self.shape, self.dtype, reader, address, True, self.stride, self.wrap)
 
     def slabs(self, address_of: Callable[[int], object]) -> list["StoredChunk"]:
         """Cut a row-major tensor into chunks. `address_of` turns a byte offset into an address."""
-        chunks, offset = [], 0
+        chunks = []
+        offset = 0
         for box in Box.whole(self.shape).slabs(self.dtype.itemsize):
-            chunks.append(
-                StoredChunk(box, LazyTensor(box.sizes, self.dtype, self.reader, address_of(offset)))
-            )
-            offset += chunks[-1].tensor.nbytes
+            slab = LazyTensor(box.sizes, self.dtype, self.reader, address_of(offset))
+            chunks.append(StoredChunk(box, slab))
+            offset += slab.nbytes
         return chunks
 
     def __repr__(self) -> str:
@@ -114,7 +118,7 @@ def is_tensor(value: object) -> TypeGuard[LazyTensor | torch.Tensor]:
 
 
 def read_all(tensors: Iterable[LazyTensor]) -> dict[LazyTensor, torch.Tensor]:
-    """Return the values of some tensors from any readers."""
+    """Return the values of some tensors from any files."""
     by_reader: dict[TensorReader, list[LazyTensor]] = {}
     for tensor in tensors:
         by_reader.setdefault(tensor.reader, []).append(tensor)
@@ -132,7 +136,11 @@ def read(tree: Any) -> Any:
 
 def read_each(items: Mapping[T, object]) -> Iterator[tuple[T, Any]]:
     """Yield the items with real tensors, holding only a few at a time."""
-    for keys in batches(items, lambda key: sum(t.nbytes for t in find(items[key], LazyTensor))):
+
+    def size_of(key: T) -> int:
+        return sum(tensor.nbytes for tensor in find(items[key], LazyTensor))
+
+    for keys in batches(items, size_of):
         yield from zip(keys, read([items[key] for key in keys]), strict=True)
 
 
@@ -141,10 +149,12 @@ def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
     batch: list[T] = []
     total = 0
     for item in items:
-        if batch and total + (size := size_of(item)) > _BATCH_BYTES:
+        size = size_of(item)
+        if batch and total + size > _BATCH_BYTES:
             yield batch
-            batch, total = [], 0
-        total += size if batch else size_of(item)
+            batch = []
+            total = 0
+        total += size
         batch.append(item)
     if batch:
         yield batch

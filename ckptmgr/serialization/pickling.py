@@ -1,76 +1,135 @@
-"""Turns an indexed tree into the pickle that `torch.load` expects."""
+"""Turns an indexed tree into the pickle that `torch.load` expects, if it can be read again."""
 
 import copyreg
 import io
-import operator
+import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 
-from ckptmgr.archive.limits import MAX_PICKLE_BYTES, check_limit
+from ckptmgr.archive.limits import (
+    MAX_NESTING,
+    MAX_PICKLE_BYTES,
+    LimitError,
+    check_limit,
+    most_values,
+)
+from ckptmgr.errors import CheckpointError
 from ckptmgr.index.entries import TensorEntry
 from ckptmgr.serialization.indexing import Rebuild, TensorRef
+from ckptmgr.serialization.lazy import TensorReader
+from ckptmgr.serialization.rebuilding import STORAGE_NAMES, row_major_strides
+from ckptmgr.serialization.unpickling import unpickle_lazily
+from ckptmgr.serialization.walk import CONTAINERS, SCALARS, children
 
-STORAGE_NAMES = {
-    torch.float64: "DoubleStorage",
-    torch.float32: "FloatStorage",
-    torch.float16: "HalfStorage",
-    torch.bfloat16: "BFloat16Storage",
-    torch.int64: "LongStorage",
-    torch.int32: "IntStorage",
-    torch.int16: "ShortStorage",
-    torch.int8: "CharStorage",
-    torch.uint8: "ByteStorage",
-    torch.bool: "BoolStorage",
-    torch.complex128: "ComplexDoubleStorage",
-    torch.complex64: "ComplexFloatStorage",
-    torch.qint8: "QInt8Storage",
-    torch.qint32: "QInt32Storage",
-    torch.quint8: "QUInt8Storage",
-}
-"""The dtypes that have a storage class. Newer ones are stored as untyped bytes."""
-
+_SUBJECT = "The state to be saved"
 _STORAGE_TYPES = {dtype: getattr(torch, name) for dtype, name in STORAGE_NAMES.items()}
+
+# Upper bounds on what the reader counts, for a tensor or any other leaf, and for a container.
+_LEAF_DEPTH = 20
+_LEAF_VALUES = 512
+_CONTAINER_DEPTH = 3
+_CONTAINER_VALUES = 8
+_SINGLE_VALUES = SCALARS - {torch.Size}
+_LEAVES = {TensorRef, bytes, bytearray, complex, torch.device, torch.layout, torch.qscheme}
+
+_Reduction = tuple[Callable[..., object], tuple[object, ...]]
 
 
 def pickle_tree(tree: object, keys: Mapping[TensorEntry, str]) -> bytes:
-    """Return `data.pkl` for a tree whose entries lie in the records `data/{key}`."""
+    """Return `data.pkl` for a tree whose entries lie in the records `data/{key}`.
+
+    Raises:
+        LimitError: If a load would refuse it.
+    """
+    data = _dump(tree, keys)
+    check_limit(_SUBJECT, "its pickle's size", len(data), MAX_PICKLE_BYTES)
+    bound = _bound(tree, 0, {})
+    if bound.depth > MAX_NESTING or bound.values > most_values(len(data)):
+        _read_back(data)
+    return data
+
+
+def _dump(tree: object, keys: Mapping[TensorEntry, str]) -> bytes:
     hooks: OrderedDict[object, object] = OrderedDict()
     storage: object = None  # what `torch.load` is told of the record of the tensor being pickled
+    rebuild_dense = torch._utils._rebuild_tensor_v2
 
-    def reduce_tensor(ref: TensorRef) -> tuple[object, tuple[object, ...]]:
+    def reduce_tensor(ref: TensorRef) -> _Reduction:
         nonlocal storage
-        key, size, dtype = keys[ref.entry], ref.entry.nbytes, ref.dtype
-        if kind := _STORAGE_TYPES.get(dtype):
-            storage = "storage", kind, key, "cpu", size // dtype.itemsize
-        else:
-            storage = "storage", torch.UntypedStorage, key, "cpu", size
-        view = storage, ref.offset, ref.shape, ref.stride or row_major_strides(ref.shape)
+        entry = ref.entry
+        kind = _STORAGE_TYPES.get(ref.dtype)
+        stride = ref.stride or row_major_strides(ref.shape)
         if kind is None:
-            return torch._utils._rebuild_tensor_v3, (*view, ref.requires_grad, hooks, dtype)
+            storage = "storage", torch.UntypedStorage, keys[entry], "cpu", entry.nbytes
+            arguments = storage, ref.offset, ref.shape, stride, ref.requires_grad, hooks
+            return torch._utils._rebuild_tensor_v3, (*arguments, ref.dtype)
+        storage = "storage", kind, keys[entry], "cpu", entry.nbytes // ref.dtype.itemsize
         if ref.quantizer is not None:
+            view = storage, ref.offset, ref.shape, stride
             return torch._utils._rebuild_qtensor, (*view, ref.quantizer, False, hooks)
-        return torch._utils._rebuild_tensor_v2, (*view, ref.requires_grad, hooks)
+        return rebuild_dense, (storage, ref.offset, ref.shape, stride, ref.requires_grad, hooks)
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, obj: object) -> object:
+        @staticmethod
+        def persistent_id(obj: object) -> object:
             return obj if obj is storage else None
 
-    pickler = Pickler(file := io.BytesIO(), protocol=2)
-    reducers = {TensorRef: reduce_tensor, Rebuild: operator.attrgetter("function", "arguments")}
+    file = io.BytesIO()
+    pickler = Pickler(file, protocol=2)
+    reducers = {TensorRef: reduce_tensor, Rebuild: attrgetter("function", "arguments")}
     pickler.dispatch_table = copyreg.dispatch_table | reducers  # type: ignore[assignment]
     pickler.dump(tree)
-    check_limit("The state to be saved", "its pickle's size", file.tell(), MAX_PICKLE_BYTES)
     return file.getvalue()
 
 
-@lru_cache(4096)
-def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the strides that torch gives a new tensor."""
-    if len(shape) < 2:
-        return (1,) * len(shape)
-    return tuple(accumulate((max(n, 1) for n in shape[:0:-1]), operator.mul, initial=1))[::-1]
+class _Bound(NamedTuple):
+    depth: float
+    values: float
+
+
+_UNBOUNDED = _Bound(math.inf, math.inf)
+
+
+def _bound(value: object, level: int, known: dict[int, _Bound]) -> _Bound:
+    """Return a bound on what the reader will measure, in a small part of the time that it takes.
+
+    Ordinary state is far inside the limits, so the bound settles the matter.
+    """
+    kind = type(value)
+    if kind in _SINGLE_VALUES or kind in _LEAVES:
+        return _Bound(_LEAF_DEPTH, _LEAF_VALUES)
+    if isinstance(value, torch.Size):
+        return _Bound(_CONTAINER_DEPTH, _CONTAINER_VALUES + len(value))
+    if isinstance(value, Rebuild):
+        inside = children(value.arguments)
+    elif kind in CONTAINERS and level < MAX_NESTING:
+        inside = children(value)
+    else:
+        return _UNBOUNDED
+    depth: float = _LEAF_DEPTH
+    values: float = _CONTAINER_VALUES + 2 * len(inside)
+    if not _SINGLE_VALUES.issuperset(map(type, inside)):
+        for child in inside:
+            if type(child) in _LEAVES:
+                values += _LEAF_VALUES
+            elif type(child) not in _SINGLE_VALUES:
+                if id(child) not in known:
+                    known[id(child)] = _bound(child, level + 1, known)
+                depth = max(depth, known[id(child)].depth)
+                values += known[id(child)].values
+    return _Bound(depth + _CONTAINER_DEPTH, values)
+
+
+def _read_back(data: bytes) -> None:
+    """Let the reader itself judge a pickle."""
+    try:
+        unpickle_lazily(data, _SUBJECT, TensorReader())
+    except LimitError:
+        raise
+    except CheckpointError:
+        pass  # it has objects that the caller has chosen to pickle, for a load with `trust`

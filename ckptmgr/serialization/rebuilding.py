@@ -1,19 +1,38 @@
-"""Makes tensors of verified records, at once or lazily, as a pickle describes them."""
+"""Makes real tensors of verified records, as a pickle has described them."""
 
+import operator
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from operator import methodcaller
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 
 from ckptmgr.archive.reader import PICKLE, damaged
 from ckptmgr.errors import CheckpointError
-from ckptmgr.serialization.lazy import LazyTensor, TensorReader, fill, sizes_of
-from ckptmgr.serialization.pickling import row_major_strides
+from ckptmgr.serialization.lazy import LazyTensor, fill
 from ckptmgr.serialization.walk import find
+
+STORAGE_NAMES = {
+    torch.float64: "DoubleStorage",
+    torch.float32: "FloatStorage",
+    torch.float16: "HalfStorage",
+    torch.bfloat16: "BFloat16Storage",
+    torch.int64: "LongStorage",
+    torch.int32: "IntStorage",
+    torch.int16: "ShortStorage",
+    torch.int8: "CharStorage",
+    torch.uint8: "ByteStorage",
+    torch.bool: "BoolStorage",
+    torch.complex128: "ComplexDoubleStorage",
+    torch.complex64: "ComplexFloatStorage",
+    torch.qint8: "QInt8Storage",
+    torch.qint32: "QInt32Storage",
+    torch.quint8: "QUInt8Storage",
+}
+"""The dtypes that have a storage class. Newer ones are stored as untyped bytes."""
 
 # Smaller records are copied out, so that an optimizer's step counts do not pin whole buffers.
 _ADOPT_BYTES = 1 << 10
@@ -27,6 +46,10 @@ class Storage(NamedTuple):
     data: torch.UntypedStorage
     dtype: torch.dtype
 
+    def typed(self) -> torch.TypedStorage:
+        """Return it as torch's own builders want it."""
+        return torch.TypedStorage(wrap_storage=self.data, dtype=self.dtype, _internal=True)
+
 
 class RecordView(NamedTuple):
     """The address of a dense tensor: a view of a record, in elements."""
@@ -37,16 +60,40 @@ class RecordView(NamedTuple):
     stride: Strides
 
 
+class Recipe(NamedTuple):
+    """The address of any other tensor: `build(*arguments)`, once their lazy tensors are real."""
+
+    build: Callable[..., object]
+    arguments: tuple[object, ...]
+
+
+Address = RecordView | Recipe | str
+"""Where a pickle's lazy tensor is. A bare storage has its record's name."""
+
+
+@lru_cache(4096)
+def row_major_strides(shape: tuple[int, ...]) -> Strides:
+    """Return the strides that torch gives a new tensor."""
+    if not shape:
+        return ()
+    sizes_from_last = [max(size, 1) for size in reversed(shape[1:])]
+    return tuple(accumulate(sizes_from_last, operator.mul, initial=1))[::-1]
+
+
 def records_for(tensors: list[LazyTensor]) -> Collection[str]:
     """Return the records that tensors of one pickle are made of."""
-    names, seen, pending = list[str](), set[LazyTensor](), [*tensors]
-    for tensor in pending:
-        if type(address := tensor.address) is RecordView:
+    names: list[str] = []
+    seen: set[LazyTensor] = set()
+    pending = list(tensors)
+    for tensor in pending:  # which grows meanwhile
+        address: Address = tensor.address
+        if isinstance(address, RecordView):
             names.append(address.record)
         elif isinstance(address, str):
             names.append(address)
         else:
-            pending += (parts := {*find(address, LazyTensor)} - seen)
+            parts = set(find(address.arguments, LazyTensor)) - seen
+            pending += parts
             seen |= parts
     return dict.fromkeys(names)  # in order, which saves the reader most of its sorting
 
@@ -55,66 +102,130 @@ def assemble(
     tensors: list[LazyTensor], records: Mapping[str, memoryview], location: str
 ) -> list[Any]:
     """Return the real tensors."""
-    make = partial(_make, storages_in(records), {})
-    uses = Counter([each.address.record for each in tensors if type(each.address) is RecordView])
-
-    def make_window(tensor: LazyTensor) -> object:
-        """Make a tensor that is all of its record, as nearly all are, in few calls."""
-        record, record_bytes, offset, _ = tensor.address
-        is_plain = uses[record] == 1 and not (offset or tensor.wrap) and tensor.stride is None
-        if not (is_plain and 0 < tensor.nbytes == record_bytes == len(data := records[record])):
-            return make(tensor)
-        values = _values_over(data, tensor.dtype)
-        return values if len(tensor.shape) == 1 else values.resize_(tensor.shape)
-
+    maker = _Maker(records)
     with as_damage(location, PICKLE):
-        return [*map(make_window if uses.total() == len(tensors) else make, tensors)]
-
-
-def _make(
-    storage: Callable[..., Storage], made: dict[LazyTensor, object], tensor: LazyTensor
-) -> object:
-    if isinstance(tensor.address, str):
-        return storage(tensor.address, tensor.dtype, tensor.shape[0])
-    if tensor not in made and type(window := tensor.address) is RecordView:
-        data = storage(window.record, torch.uint8, window.record_bytes).data
-        values = _dense(Storage(data, tensor.dtype), window.offset, tensor.shape, window.stride)
-        made[tensor] = tensor.wrap(values) if tensor.wrap else values
-    elif tensor not in made:
-        build, arguments = tensor.address
-        made[tensor] = build(*fill(arguments, partial(_make, storage, made)))
-    return made[tensor]
+        if not all(type(tensor.address) is RecordView for tensor in tensors):
+            return [maker.make(tensor) for tensor in tensors]
+        uses = Counter([tensor.address.record for tensor in tensors])
+        made: list[object] = []
+        for tensor in tensors:
+            # Nearly every tensor is all of a record of its own, and then takes few calls.
+            record, record_bytes, offset, _ = tensor.address
+            data = records[record]
+            is_all = 0 < tensor.nbytes == record_bytes == len(data) and not offset
+            if is_all and uses[record] == 1 and tensor.stride is None and tensor.wrap is None:
+                values = _values_over(data, tensor.dtype)
+                made.append(values if len(tensor.shape) == 1 else values.resize_(tensor.shape))
+            else:
+                made.append(maker.make(tensor))
+        return made
 
 
 @contextmanager
-def as_damage(location: str, root: str) -> Iterator[None]:
-    """Report whatever goes wrong with the pickle `root` as damage."""
+def as_damage(location: str, record: str) -> Iterator[None]:
+    """Report whatever goes wrong with the pickle in `record` as damage."""
     try:
         yield
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
-        raise damaged(location, f"{root} does not unpickle ({error!r})") from error
+        raise damaged(location, f"{record} does not unpickle ({error!r})") from error
 
 
-def storages_in(records: Mapping[str, memoryview]) -> Callable[..., Storage]:
-    """Return a function that makes each record's storage once, given its name, dtype and length."""
-    made: dict[str, torch.UntypedStorage] = {}
+class Storages:
+    """Makes each record's storage once."""
 
-    def storage(name: str, dtype: torch.dtype, length: int) -> Storage:
-        data = records[name]
+    def __init__(self, records: Mapping[str, memoryview]) -> None:
+        self._records = records
+        self._made: dict[str, torch.UntypedStorage] = {}
+
+    def get(self, name: str, dtype: torch.dtype, length: int) -> Storage:
+        """Return a record that the pickle says has `length` elements of `dtype`."""
+        data = self._records[name]
         if type(length) is not int or len(data) != length * dtype.itemsize:
             raise ValueError(f"{name} has {len(data)} bytes, which is not what the pickle says")
-        if name not in made:
-            made[name] = _storage_over(data)
-        return Storage(made[name], dtype)
-
-    return storage
+        if name not in self._made:
+            self._made[name] = _storage_over(data)
+        return Storage(self._made[name], dtype)
 
 
-def typed(storage: Storage) -> torch.TypedStorage:
-    """Return a storage as torch's own builders want it."""
-    return torch.TypedStorage(wrap_storage=storage.data, dtype=storage.dtype, _internal=True)
+class _Maker:
+    """Makes each lazy tensor once, so that what is shared stays so."""
+
+    def __init__(self, records: Mapping[str, memoryview]) -> None:
+        self._storages = Storages(records)
+        self._made: dict[LazyTensor, object] = {}
+
+    def make(self, tensor: LazyTensor) -> object:
+        if tensor not in self._made:
+            self._made[tensor] = self._make(tensor, tensor.address)
+        return self._made[tensor]
+
+    def _make(self, tensor: LazyTensor, address: Address) -> object:
+        if isinstance(address, str):
+            return self._storages.get(address, tensor.dtype, tensor.shape[0])
+        if isinstance(address, Recipe):
+            return address.build(*fill(address.arguments, self.make))
+        storage = self._storages.get(address.record, torch.uint8, address.record_bytes)
+        values = dense(storage, tensor.dtype, address.offset, tensor.shape, address.stride)
+        return tensor.wrap(values) if tensor.wrap else values
+
+
+def dense(
+    storage: Storage,
+    dtype: torch.dtype,
+    offset: int,
+    size: Sequence[int],
+    stride: Sequence[int],
+    requires_grad: bool = False,
+    flags: Mapping[str, bool] | None = None,
+) -> torch.Tensor:
+    """Return a view of a storage. `flags` say whether it is a conjugate or negative one."""
+    _check_bounds(Storage(storage.data, dtype), offset, size, stride)
+    tensor = torch.empty(0, dtype=dtype, device="cpu")
+    tensor.set_(storage.data, offset, size, stride)
+    if flags and flags.get("conj"):
+        tensor = tensor.conj().resolve_conj()
+    if flags and flags.get("neg"):
+        tensor = -tensor
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def quantized(
+    storage: Storage, offset: int, size: Sequence[int], stride: Sequence[int], quantizer: object
+) -> object:
+    """Return a quantized view of a storage."""
+    _check_bounds(storage, offset, size, stride)
+    data = storage.typed()
+    return torch._utils._rebuild_qtensor(
+        data, offset, size, stride, quantizer, False, OrderedDict()
+    )
+
+
+def sparse(layout: torch.layout, parts: Sequence[Any]) -> torch.Tensor:
+    """Return a sparse tensor, from its indices, values and shape."""
+    check = bool(torch.sparse.check_sparse_tensor_invariants.is_enabled())  # as torch.load does
+    if layout is not torch.sparse_coo:
+        return torch.sparse_compressed_tensor(
+            *parts, layout=layout, device="cpu", check_invariants=check
+        )
+    indices, values, shape = parts[:3]
+    is_coalesced = parts[3] if len(parts) > 3 else None
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device="cpu", check_invariants=check, is_coalesced=is_coalesced
+    )
+
+
+def _check_bounds(
+    storage: Storage, offset: int, size: Sequence[int], stride: Sequence[int]
+) -> None:
+    """`set_` would grow a storage that is too small, with whatever was in memory."""
+    if any(type(number) is not int for number in (offset, *size, *stride)):
+        raise TypeError("a tensor's strides are not whole numbers")
+    if all(size):
+        last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+        if (last + 1) * storage.dtype.itemsize > storage.data.nbytes():
+            raise ValueError(f"a tensor of shape {tuple(size)} reaches past its record")
 
 
 def _storage_over(data: memoryview) -> torch.UntypedStorage:
@@ -125,115 +236,6 @@ def _storage_over(data: memoryview) -> torch.UntypedStorage:
 
 def _values_over(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
     values = torch.frombuffer(data, dtype=dtype)
-    return values if len(data) >= _ADOPT_BYTES and values.data_ptr() % 16 == 0 else values.clone()
-
-
-def deferred(
-    build: Callable[..., object],
-    store: TensorReader,
-    views: dict[object, LazyTensor],
-    *arguments: Any,
-) -> object:
-    """Return a lazy tensor. Equal views of one record, which is what ties are, become one."""
-    first = arguments[0]
-    if build is _sparse:
-        values, shape = arguments[1][1:3] if first is torch.sparse_coo else arguments[1][2:4]
-        return LazyTensor(shape, values.dtype, store, (build, arguments), False)
-    if not isinstance(first, LazyTensor):  # a parameter that wraps some other class
-        return first
-    if build is _parameter and first.is_dense:
-        parameter = first.at(store, first.address)
-        parameter.wrap = partial(torch.nn.Parameter, requires_grad=bool(arguments[1:2] != (False,)))
-        return parameter
-    if build is _parameter:
-        return LazyTensor(first.shape, first.dtype, store, (build, arguments[:2]), False)
-    dtype, flags = (
-        (arguments[6], arguments[7:]) if build is _dense_untyped else (first.dtype, arguments[6:])
-    )
-    tensor, size = LazyTensor(arguments[2], dtype, store, (build, arguments), False), first.nbytes
-    if build is _quantized or any(flags) or type(first.address) is not str or tensor.nbytes > size:
-        return tensor
-    offset, stride, tensor.stride = _layout(tensor.shape, arguments[1], *arguments[3])
-    tensor.address, tensor.is_dense = RecordView(first.address, size, offset, stride), True
-    if len(arguments) > 4 and arguments[4]:
-        tensor.wrap = methodcaller("requires_grad_")
-        return tensor
-    return views.setdefault((tensor.address, tensor.shape, dtype), tensor)
-
-
-@lru_cache(4096)
-def _layout(shape: torch.Size, *numbers: int) -> tuple[int, Strides, Strides | None]:
-    """Return a tensor's offset, its strides, and those again unless they are row-major."""
-    checked = tuple(sizes_of(numbers)[0])
-    return checked[0], checked[1:], None if checked[1:] == row_major_strides(shape) else checked[1:]
-
-
-def _check_bounds(storage: Storage, offset: int, size: Any, stride: Any) -> None:
-    """`set_` would grow a storage that is too small, with whatever was in memory."""
-    if any(type(number) is not int for number in (offset, *size, *stride)):
-        raise TypeError("a tensor's layout is not in whole numbers")
-    if all(size):
-        last = offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-        if (last + 1) * storage.dtype.itemsize > storage.data.nbytes():
-            raise ValueError(f"a tensor of shape {tuple(size)} reaches past its record")
-
-
-def _dense(
-    storage: Storage,
-    offset: int,
-    size: Any,
-    stride: Any,
-    requires_grad: bool = False,
-    hooks: object = None,
-    flags: Mapping[str, bool] | None = None,
-) -> torch.Tensor:
-    _check_bounds(storage, offset, size, stride)
-    tensor = torch.empty(0, dtype=storage.dtype, device="cpu")
-    tensor.set_(storage.data, offset, size, stride)
-    if flags:
-        tensor = tensor.conj().resolve_conj() if flags.get("conj") else tensor
-        tensor = -tensor if flags.get("neg") else tensor
-    return tensor.requires_grad_() if requires_grad else tensor
-
-
-def _dense_untyped(storage: Storage, *arguments: Any) -> torch.Tensor:
-    *window, dtype = arguments[:6]
-    return _dense(Storage(storage.data, dtype), *window, *arguments[6:])
-
-
-def _quantized(
-    storage: Storage, offset: int, size: object, stride: object, *rest: object
-) -> object:
-    _check_bounds(storage, offset, size, stride)
-    data = typed(storage)
-    return torch._utils._rebuild_qtensor(data, offset, size, stride, rest[0], False, OrderedDict())
-
-
-def _sparse(layout: torch.layout, parts: Any) -> torch.Tensor:
-    check = bool(torch.sparse.check_sparse_tensor_invariants.is_enabled())  # as torch.load does
-    if layout is torch.sparse_coo:
-        coalesced = parts[3] if len(parts) > 3 else None
-        return torch.sparse_coo_tensor(
-            *parts[:3], device="cpu", check_invariants=check, is_coalesced=coalesced
-        )
-    return torch.sparse_compressed_tensor(
-        *parts, layout=layout, device="cpu", check_invariants=check
-    )
-
-
-def _parameter(
-    data: torch.Tensor, requires_grad: bool = True, *hooks_and_attributes: object
-) -> torch.Tensor:
-    return torch.nn.Parameter(data, requires_grad)
-
-
-TENSOR_BUILDERS: dict[str, Callable[..., object]] = {
-    "torch._utils._rebuild_tensor": _dense,
-    "torch._utils._rebuild_tensor_v2": _dense,
-    "torch._utils._rebuild_tensor_v3": _dense_untyped,
-    "torch._utils._rebuild_qtensor": _quantized,
-    "torch._utils._rebuild_sparse_tensor": _sparse,
-    "torch._utils._rebuild_parameter": _parameter,
-    "torch._utils._rebuild_parameter_with_state": _parameter,
-    "torch.nn.parameter.Parameter": _parameter,
-}
+    if len(data) >= _ADOPT_BYTES and values.data_ptr() % 16 == 0:
+        return values
+    return values.clone()

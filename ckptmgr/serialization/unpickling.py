@@ -5,7 +5,6 @@ import pickle
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,28 +14,27 @@ import torch
 from ckptmgr.archive.reader import PICKLE
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.serialization import stubs
+from ckptmgr.serialization.deferring import LazyBuilders
 from ckptmgr.serialization.lazy import LazyTensor, TensorReader
 from ckptmgr.serialization.pickle_scan import scan_pickle
-from ckptmgr.serialization.pickling import STORAGE_NAMES
-from ckptmgr.serialization.rebuilding import (
-    TENSOR_BUILDERS,
-    Storage,
-    as_damage,
-    deferred,
-    storages_in,
-    typed,
-)
+from ckptmgr.serialization.rebuilding import STORAGE_NAMES, Storages, as_damage
+from ckptmgr.serialization.settling import settle
 
-_STORAGE_DTYPES = {
-    **{f"torch.{name}": dtype for dtype, name in STORAGE_NAMES.items()},
-    "torch.storage.UntypedStorage": torch.uint8,
-}
-_CONSTANTS: dict[str, object] = {
-    **{str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype | torch.qscheme)},
+_STORAGE_DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGE_NAMES.items()}
+_STORAGE_DTYPES["torch.storage.UntypedStorage"] = torch.uint8
+
+
+def _constants_of_torch(kind: type) -> dict[str, object]:
+    return {str(value): value for value in vars(torch).values() if isinstance(value, kind)}
+
+
+_LAYOUTS = _constants_of_torch(torch.layout)
+_CONSTANTS = {
+    **_constants_of_torch(torch.dtype),
+    **_constants_of_torch(torch.qscheme),
     **_STORAGE_DTYPES,
     "torch.Tensor": "Tensor",
 }
-_LAYOUTS = {str(v): v for v in vars(torch).values() if isinstance(v, torch.layout)}
 
 
 class Unpickled(NamedTuple):
@@ -50,26 +48,52 @@ class Unpickled(NamedTuple):
     records: dict[str, LazyTensor]
 
 
-def unpickle(
-    records: Mapping[str, memoryview], location: str, *, root: str = PICKLE, trust: bool = False
-) -> Any:
-    """Return the data in verified records. Large tensors use the records' memory as it is.
-
-    With `trust`, whatever the pickle names is imported and run. Without, it is refused.
-    """
-    if trust:
+def unpickle_lazily(
+    data: bytes, location: str, reader: TensorReader, record: str = PICKLE
+) -> Unpickled:
+    """Return what a pickle holds, without its tensors' values, which `reader` is to read later."""
+    builders = LazyBuilders(reader)
+    stand_ins = stubs.Stubs()
+    with as_damage(location, record):
+        scan = scan_pickle(data, location)
         try:
-            data = _TrustingUnpickler(records, root).load()
-            torch._utils._validate_loaded_sparse_tensors()
+            tree = _Unpickler(data, builders, stand_ins).load()
+            if stand_ins.are_used or scan.tangled:
+                tree = settle(tree, location, scan.end)
+        except (CheckpointError, MemoryError):
+            raise
         except Exception as error:
-            raise CheckpointError(
-                f"Cannot unpickle {location} with trust=True: {error!r}. Install what it names, or "
-                "load it without trust."
-            ) from error
-        return data
-    data, unknown = _Unpickler(bytes(records[root]), location, storages_in(records), None).run(root)
+            if not stand_ins.unknown:
+                raise
+            # A sound file may use a class in a way that no stub can imitate.
+            raise CheckpointError(untrusted(location, stand_ins.unknown)) from error
+    return Unpickled(tree, stand_ins.unknown, builders.records)
+
+
+def unpickle_plain(data: bytes, location: str, record: str = PICKLE) -> Any:
+    """Return what a pickle holds that must have no tensor and no unknown class."""
+    tree, unknown, records = unpickle_lazily(data, location, TensorReader(), record)
     if unknown:
         raise CheckpointError(untrusted(location, unknown))
+    with as_damage(location, record):
+        if records:
+            raise ValueError("it holds a tensor")
+    return tree
+
+
+def unpickle_trusted(records: Mapping[str, memoryview], location: str) -> Any:
+    """Return the data in verified records, importing and running whatever the pickle names.
+
+    Large tensors use the records' memory as it is.
+    """
+    try:
+        data = _TrustingUnpickler(records).load()
+        torch._utils._validate_loaded_sparse_tensors()
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot unpickle {location} with trust=True: {error!r}. Install what it names, or "
+            "load it without trust."
+        ) from error
     return data
 
 
@@ -81,81 +105,51 @@ def untrusted(subject: str, names: Sequence[str]) -> str:
     )
 
 
-def unpickle_lazily(data: bytes, location: str, store: TensorReader) -> Unpickled:
-    """Return what a pickle holds, without its records. `store` is to read the tensors later."""
-    records: dict[str, LazyTensor] = {}
-
-    def storage(name: str, dtype: torch.dtype, length: int) -> LazyTensor:
-        records.setdefault(name, stored := LazyTensor((length,), dtype, store, name, False))
-        return stored
-
-    return Unpickled(*_Unpickler(data, location, storage, store).run(PICKLE), records)
-
-
-class _Unpickler(pickle.Unpickler):
-    """Builds tensors at once, or `defer`s them to a store."""
+class _Resolving(pickle.Unpickler):
+    """Resolves the references to storages that `torch.save` leaves in a pickle."""
 
     def __init__(
-        self, data: bytes, location: str, storage: Callable[..., object], defer: TensorReader | None
+        self, data: bytes | memoryview, storage: Callable[[str, torch.dtype, int], object]
     ) -> None:
         # Python 2 wrote bytes as text, and numpy's come through unharmed this way.
         super().__init__(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")
-        self._data, self._location, self._storage, self._store = data, location, storage, defer
-        self._views: dict[object, LazyTensor] = {}
-        self._stubs = stubs.Stubs(location)
+        self._storage = storage
 
-    def run(self, root: str) -> tuple[object, list[str]]:
-        """Return the data, and the names that were not imported."""
-        with as_damage(self._location, root):
-            scan = scan_pickle(self._data, self._location)
-            try:
-                tree = self._stubs.settle(self.load(), scan)
-            except Exception as error:
-                if isinstance(error, CheckpointError | MemoryError) or not self._stubs.unknown:
-                    raise
-                # A sound file may use a class in a way that no stub can imitate.
-                raise CheckpointError(untrusted(self._location, self._stubs.unknown)) from error
-        return tree, self._stubs.unknown
+    def persistent_load(self, pid: Any) -> object:
+        if pid[0] == "module":  # before torch 1.6, a module's class came with its source
+            return pid[1]
+        _, dtype, key, _, length, *view = pid
+        if not isinstance(key, str) or any(view):
+            raise ValueError("a storage has no name of its own")
+        return self._storage(f"data/{key}", dtype, length)
+
+
+class _Unpickler(_Resolving):
+    def __init__(self, data: bytes, builders: LazyBuilders, stand_ins: stubs.Stubs) -> None:
+        super().__init__(data, builders.storage)
+        self._builders = builders
+        self._stubs = stand_ins
 
     def find_class(self, module: str, name: str) -> object:
+        """A pickle can set attributes on what it is given, so it gets wrappers, not originals."""
         full_name = f"{_MODULES.get(module, module)}.{name}"
-        # A pickle can set attributes on what it is given, so it gets wrappers and not the
-        # originals.
         if full_name in _CONSTANTS:
             return _CONSTANTS[full_name]
         if full_name == "argparse.Namespace":
             return type("Namespace", (), {"__new__": lambda cls: Namespace()})
-        build = TENSOR_BUILDERS.get(full_name)
-        if build and self._store:
-            build = partial(deferred, build, self._store, self._views)
-        if build := build or _BUILDERS.get(full_name):
-            return lambda *arguments: build(*arguments)
-        return self._stubs.stub(full_name)
-
-    def persistent_load(self, pid: object) -> object:
-        return _resolve(pid, self._storage)
+        build = self._builders.find(full_name) or _BUILDERS.get(full_name)
+        if build is None:
+            return self._stubs.stub(full_name)
+        return lambda *arguments: build(*arguments)
 
 
-class _TrustingUnpickler(pickle.Unpickler):
-    def __init__(self, records: Mapping[str, memoryview], root: str) -> None:
-        super().__init__(io.BytesIO(records[root]), encoding="utf-8")
-        self._storage = storages_in(records)
+class _TrustingUnpickler(_Resolving):
+    def __init__(self, records: Mapping[str, memoryview]) -> None:
+        storages = Storages(records)
+        super().__init__(records[PICKLE], lambda *reference: storages.get(*reference).typed())
 
     def find_class(self, module: str, name: str) -> object:
         return _STORAGE_DTYPES.get(f"{module}.{name}") or super().find_class(module, name)
-
-    def persistent_load(self, pid: object) -> object:
-        value = _resolve(pid, self._storage)
-        return typed(value) if isinstance(value, Storage) else value
-
-
-def _resolve(pid: Any, storage: Callable[..., object]) -> object:
-    if pid[0] == "module":  # before torch 1.6, a module's class came with its source
-        return pid[1]
-    _, dtype, key, _, length, *view = pid
-    if not isinstance(key, str) or any(view):
-        raise ValueError("a storage has no name of its own")
-    return storage(f"data/{key}", dtype, length)
 
 
 def _windows_path(*parts: str) -> Path:
@@ -175,6 +169,10 @@ def _collecting(kind: Callable[[Any], object]) -> Callable[..., Any]:
     return build
 
 
+def _deque(items: object = (), maxlen: int | None = None) -> deque[object]:
+    return deque(_collecting(list)(items), maxlen)
+
+
 _MODULES = {
     "__builtin__": "builtins",
     "numpy.core.multiarray": "numpy._core.multiarray",
@@ -191,12 +189,14 @@ _BUILDERS: dict[str, Callable[..., object]] = {
     "collections.Counter": _collecting(Counter),
     "collections.OrderedDict": _collecting(OrderedDict),
     "collections.defaultdict": lambda factory=None: {},
-    "collections.deque": lambda items=(), maxlen=None: deque(_collecting(list)(items), maxlen),
+    "collections.deque": _deque,
     "numpy._core.multiarray.scalar": stubs.numpy_scalar,
-    **dict.fromkeys(("pathlib.PosixPath", "pathlib.PurePosixPath"), Path),
-    **dict.fromkeys(("pathlib.WindowsPath", "pathlib.PureWindowsPath"), _windows_path),
+    "pathlib.PosixPath": Path,
+    "pathlib.PurePosixPath": Path,
+    "pathlib.PureWindowsPath": _windows_path,
+    "pathlib.WindowsPath": _windows_path,
     "torch.Size": _collecting(torch.Size),
-    "torch._tensor._rebuild_from_type_v2": lambda build, kind, arguments, state: build(*arguments),
+    "torch._tensor._rebuild_from_type_v2": stubs.tensor_of_class,
     "torch.device": torch.device,
     "torch.serialization._get_layout": _LAYOUTS.__getitem__,
     "types.SimpleNamespace": lambda: SimpleNamespace(),

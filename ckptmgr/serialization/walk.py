@@ -3,10 +3,10 @@
 import copy
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,12 +15,13 @@ from ckptmgr.index.paths import KeyPath
 T = TypeVar("T")
 
 Kind = type[T] | tuple[type[T], ...]
-"""What `isinstance` takes."""
+"""What `isinstance` takes. It cannot be one of the scalars, which a walk passes over."""
 
 SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size})
 
 _SEQUENCES = frozenset({list, tuple, set, frozenset, deque})
 _MAPPINGS = frozenset({dict, OrderedDict, Counter, defaultdict})
+_NAMESPACES = frozenset({Namespace, SimpleNamespace})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +36,9 @@ class Unknown:
         return f"<{self.name}, not loaded>"
 
 
+CONTAINERS = _SEQUENCES | _MAPPINGS | _NAMESPACES | {Unknown}
+
+
 def walk(
     tree: object, kind: Kind[T], change: Callable[[KeyPath, T], object], path: KeyPath = ()
 ) -> object:
@@ -45,18 +49,18 @@ def walk(
     return _Walk(kind, change).visit(path, tree)
 
 
-def leaves(tree: Any, kind: Kind[T], path: KeyPath = ()) -> list[tuple[KeyPath, T]]:
+def leaves(tree: object, kind: Kind[T], path: KeyPath = ()) -> list[tuple[KeyPath, T]]:
     """Return each value of a kind in `tree`, with its key path."""
     found: list[tuple[KeyPath, T]] = []
     walk(tree, kind, lambda path, value: found.append((path, value)), path)
     return found
 
 
-def find(tree: Any, kind: Kind[T]) -> list[T]:
-    """Return each value of a kind in `tree`, once."""
+def find(tree: object, kind: Kind[T]) -> list[T]:
+    """Return each value of a kind in `tree`, once. This copies nothing."""
     found: dict[int, T] = {}
-    walk(tree, kind, lambda _, value: found.setdefault(id(value), value))
-    return [*found.values()]
+    _search([tree], kind, found, set())
+    return list(found.values())
 
 
 def only_scalars(values: Iterable[object]) -> bool:
@@ -64,36 +68,81 @@ def only_scalars(values: Iterable[object]) -> bool:
     return SCALARS.issuperset(map(type, values))
 
 
+def children(value: Any) -> Collection[object]:
+    """Return all that a container holds: its items, its keys and its attributes."""
+    kind = type(value)
+    if kind in _SEQUENCES:
+        return cast("Collection[object]", value)
+    if kind is dict:
+        return [*value.values(), *value]
+    if kind in _MAPPINGS:  # a file may have given it an attribute `values`
+        return [*kind.values(value), *value, *_attributes(value).values()]
+    if kind in _NAMESPACES:
+        return vars(value).values()
+    if kind is Unknown:
+        return value.arguments, value.state
+    return ()
+
+
+def items_of(value: object) -> Mapping[Any, object]:
+    """Return what lies one step of a key path below `value`, by key or by position."""
+    if isinstance(value, dict):
+        return dict(type(value).items(value))  # a file may have given it an attribute `items`
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    return {}
+
+
+def with_items(value: Any, changed: Mapping[Any, object]) -> object:
+    """Return a copy of a container in which some of its `items_of` are others."""
+    if isinstance(value, tuple):
+        return tuple(changed.get(position, item) for position, item in enumerate(value))
+    result = copy.copy(value)
+    items = vars(result) if isinstance(result, Namespace | SimpleNamespace) else result
+    for key, item in changed.items():
+        items[key] = item
+    return result
+
+
 def map_children(
     value: Any, change: Callable[[KeyPath, object], object], path: KeyPath = ()
 ) -> Any:
-    """Return a copy of a container with `change(path, child)` for each child that is no scalar."""
+    """Return a copy of a container with `change(path, child)` for each child that is no scalar.
+
+    Anything else is returned as it is. A key has no path of its own, so it gets the step None.
+    """
     kind = type(value)
     if kind in _MAPPINGS:
-        result = copy.copy(value) if kind is defaultdict else kind()
+        result = defaultdict(value.default_factory) if kind is defaultdict else kind()
         for key, item in kind.items(value):  # a file may have given it an attribute `items`
-            result[key if type(key) in SCALARS else change((*path, None), key)] = (
-                item if type(item) in SCALARS else change((*path, key), item)
-            )
+            if type(item) not in SCALARS:
+                item = change((*path, key), item)
+            if type(key) not in SCALARS:
+                key = change((*path, None), key)
+            result[key] = item
     elif kind in _SEQUENCES:
         items = value
         if not only_scalars(value):
-            items = [change((*path, index), item) for index, item in enumerate(value)]
+            items = [change((*path, position), item) for position, item in enumerate(value)]
         return deque(items, value.maxlen) if kind is deque else kind(items)
-    elif kind is Unknown:
-        return Unknown(value.name, *map_children((value.arguments, value.state), change, path))
-    elif kind is Namespace or kind is SimpleNamespace:
+    elif kind in _NAMESPACES:
         result = kind()
+    elif kind is Unknown:
+        arguments, state = map_children((value.arguments, value.state), change, path)
+        return Unknown(value.name, arguments, state)
     else:
         return value
-    if kind is not dict and getattr(value, "__dict__", None):  # such as a state dict's `_metadata`
+    if kind is not dict and _attributes(value):
         vars(result).update(map_children(vars(value), change, path))
     return result
 
 
 class _Walk:
     def __init__(self, kind: type | tuple[type, ...], change: Callable[..., object]) -> None:
-        self._kind, self._change = kind, change
+        self._kind = kind
+        self._change = change
         self._copies: dict[int, object] = {}
 
     def visit(self, path: KeyPath, value: object) -> object:
@@ -102,3 +151,21 @@ class _Walk:
         if id(value) not in self._copies:
             self._copies[id(value)] = map_children(value, self.visit, path)
         return self._copies[id(value)]
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """Return a container's attributes, such as a state dict's `_metadata`."""
+    return getattr(value, "__dict__", {})
+
+
+def _search(values: Iterable[object], kind: Kind[T], found: dict[int, T], seen: set[int]) -> None:
+    for value in values:
+        if type(value) in SCALARS:
+            continue
+        if isinstance(value, kind):
+            found[id(value)] = value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            inside = children(value)
+            if not only_scalars(inside):
+                _search(inside, kind, found, seen)

@@ -3,20 +3,23 @@
 import random
 import struct
 import zipfile
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import ckptmgr
 from ckptmgr import CheckpointError, DamagedError
-from ckptmgr.archive import zipformat
-from ckptmgr.serialization import pickle_scan
+from ckptmgr.archive import limits, zipformat
+from ckptmgr.serialization import pickle_scan, pickling
+from ckptmgr.serialization.indexing import build_index
 from tests.formats.writers import save_dcp, save_legacy
-from tests.helpers import Training, assert_same, data_start, run_python
+from tests.helpers import Training, assert_same, counting, data_start, numbers, run_python
 from tests.trials import figure, rounds
 
 DATA = {"w": [torch.arange(3000.0) + 1, torch.arange(5) + 1], "array": np.ones(3), "n": deque([1])}
@@ -205,6 +208,84 @@ def test_save_refuses_what_load_would(tmp_path, monkeypatch):
     monkeypatch.setattr("ckptmgr.archive.writer.MAX_RECORDS", 5)
     with pytest.raises(CheckpointError, match="count of records is 7, and at most 5"):
         ckptmgr.save(list(torch.arange(3)), tmp_path / "a")
+
+
+def nested_in(wrap, levels, inner):
+    for _ in range(levels):
+        inner = wrap(inner)
+    return inner
+
+
+def with_attribute(value):
+    (holder := OrderedDict()).hidden = value
+    return holder
+
+
+PAST_A_LIMIT = {
+    "a repeated shape": ("count of values", lambda: [torch.Size(range(5000))] * 5000),
+    "deep attributes": (
+        "nesting",
+        lambda: nested_in(lambda x: with_attribute(nested_in(lambda y: [y], 45, x)), 5, 0),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "policy"),
+    [
+        ("a repeated shape", {}),
+        ("a repeated shape", {"sharded": True}),
+        ("deep attributes", {"async_save": True}),
+    ],
+)
+def test_a_run_is_not_pruned_for_state_that_it_could_not_resume(tmp_path, kind, policy):
+    limit, make = PAST_A_LIMIT[kind]
+    manager, box = counting(tmp_path, 10_000, keep=ckptmgr.Keep(last=1), **policy)
+    manager.save(0)
+    box["value"] = make()
+    with pytest.raises(CheckpointError, match=f"state to be saved is past a limit.*{limit}"):
+        manager.save(1), manager.wait()
+    assert numbers(manager) == [0]
+    assert counting(tmp_path, 10_000)[0].resume() == 1
+    with pytest.raises(CheckpointError, match=limit):
+        ckptmgr.save(box, tmp_path / "free")
+    assert not (tmp_path / "free").exists()
+
+
+def every_kind_of_leaf():
+    per_channel = torch.eye(2), torch.ones(2), torch.zeros(2), 0, torch.qint8
+    tensors = [
+        torch.ones([1] * 25),
+        torch.eye(2).to_sparse_csr(),
+        torch.nn.Parameter(torch.ones(1)),
+    ]
+    others = [None, 1, "a", b"", b"b", 1j, torch.Size([1] * 40), torch.device("cpu"), {1}]
+    return st.sampled_from([*others, *tensors, torch.quantize_per_channel(*per_channel)])
+
+
+WRAPS = [list, tuple, deque, with_attribute, lambda items: Counter(dict(enumerate(items)))]
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.recursive(
+        st.deferred(every_kind_of_leaf),
+        lambda inner: st.builds(
+            lambda wrap, items, repeats: wrap(items * repeats),
+            *(st.sampled_from(WRAPS), st.lists(inner, max_size=3), st.integers(1, 3)),
+        ),
+        max_leaves=6,
+    )
+)
+def test_the_saves_quick_bound_is_never_below_what_the_reader_measures(value):
+    indexed = build_index([value])
+    data = pickling.pickle_tree(indexed.tree, {e: str(n) for n, e in enumerate(indexed.tensors)})
+    depth, values = pickling._bound(indexed.tree, 0, {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pickle_scan, "most_values", lambda size: values)
+        patch.setattr(pickle_scan, "MAX_NESTING", depth)
+        patch.setattr(limits, "MAX_NESTING", depth)
+        assert pickle_scan.scan_pickle(data, "it").end == len(data)
 
 
 @pytest.mark.parametrize("is_rebound", [False, True])

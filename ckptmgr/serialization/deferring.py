@@ -1,0 +1,130 @@
+"""What a pickle gets in place of torch's builders of tensors. Each returns a lazy tensor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptmgr.serialization import rebuilding
+from ckptmgr.serialization.lazy import LazyTensor, TensorReader, sizes_of
+from ckptmgr.serialization.rebuilding import Recipe, RecordView, Strides, row_major_strides
+
+
+class _Geometry(NamedTuple):
+    offset: int
+    stride: Strides
+    unusual_stride: Strides | None
+    """The same strides, unless they are row-major."""
+
+
+class LazyBuilders:
+    """The builders for one pickle, whose tensors `reader` is to read later.
+
+    Their arguments are whatever the pickle says, and a wrong one raises now or at that read.
+    """
+
+    def __init__(self, reader: TensorReader) -> None:
+        self._reader = reader
+        self._views: dict[object, LazyTensor] = {}
+        self.records: dict[str, LazyTensor] = {}
+        """The storages that the pickle has named."""
+
+    def storage(self, record: str, dtype: torch.dtype, length: int) -> LazyTensor:
+        """Return a whole record, as `length` elements."""
+        storage = LazyTensor((length,), dtype, self._reader, record, False)
+        self.records.setdefault(record, storage)
+        return storage
+
+    def find(self, name: str) -> Callable[..., object] | None:
+        """Return what stands for one of torch's functions, given its full name."""
+        builders: dict[str, Callable[..., object]] = {
+            "torch._utils._rebuild_tensor": self._dense,
+            "torch._utils._rebuild_tensor_v2": self._dense,
+            "torch._utils._rebuild_tensor_v3": self._dense_untyped,
+            "torch._utils._rebuild_qtensor": self._quantized,
+            "torch._utils._rebuild_sparse_tensor": self._sparse,
+            "torch._utils._rebuild_parameter": self._parameter,
+            "torch._utils._rebuild_parameter_with_state": self._parameter,
+            "torch.nn.parameter.Parameter": self._parameter,
+        }
+        return builders.get(name)
+
+    def _dense(
+        self,
+        storage: object,
+        offset: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        requires_grad: bool = False,
+        hooks: object = None,
+        flags: Mapping[str, bool] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> object:
+        """Equal views of one record, which is what ties are, become one lazy tensor."""
+        if not isinstance(storage, LazyTensor):
+            return storage
+        tensor = LazyTensor(size, dtype or storage.dtype, self._reader, None)
+        if flags or type(storage.address) is not str or tensor.nbytes > storage.nbytes:
+            arguments = storage, tensor.dtype, offset, size, stride, requires_grad, flags
+            return self._made_by(Recipe(rebuilding.dense, arguments), tensor.shape, tensor.dtype)
+        offset, stride, tensor.stride = _geometry(tensor.shape, offset, *stride)
+        tensor.address = RecordView(storage.address, storage.nbytes, offset, stride)
+        if requires_grad:
+            tensor.wrap = methodcaller("requires_grad_")
+            return tensor
+        return self._views.setdefault((tensor.address, tensor.shape, tensor.dtype), tensor)
+
+    def _dense_untyped(
+        self,
+        storage: object,
+        offset: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        requires_grad: bool,
+        hooks: object,
+        dtype: torch.dtype,
+        flags: Mapping[str, bool] | None = None,
+    ) -> object:
+        return self._dense(storage, offset, size, stride, requires_grad, hooks, flags, dtype)
+
+    def _quantized(
+        self,
+        storage: object,
+        offset: int,
+        size: Sequence[int],
+        stride: Sequence[int],
+        quantizer: object,
+        *unused: object,
+    ) -> object:
+        if not isinstance(storage, LazyTensor):
+            return storage
+        recipe = Recipe(rebuilding.quantized, (storage, offset, size, stride, quantizer))
+        return self._made_by(recipe, size, storage.dtype)
+
+    def _sparse(self, layout: torch.layout, parts: Sequence[Any]) -> LazyTensor:
+        index_count = 1 if layout is torch.sparse_coo else 2
+        values, shape = parts[index_count : index_count + 2]
+        return self._made_by(Recipe(rebuilding.sparse, (layout, parts)), shape, values.dtype)
+
+    def _parameter(self, data: object, requires_grad: object = True, *unused: object) -> object:
+        if not isinstance(data, LazyTensor):  # it wraps some other class
+            return data
+        wrap = partial(torch.nn.Parameter, requires_grad=bool(requires_grad))
+        if not data.is_dense:
+            return self._made_by(Recipe(wrap, (data,)), data.shape, data.dtype)
+        parameter = data.at(self._reader, data.address)
+        parameter.wrap = wrap
+        return parameter
+
+    def _made_by(self, recipe: Recipe, shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:
+        return LazyTensor(shape, dtype, self._reader, recipe, is_dense=False)
+
+
+@lru_cache(4096)  # a model has few, and every tensor asks
+def _geometry(shape: torch.Size, offset: int, *stride: int) -> _Geometry:
+    sizes_of((offset, *stride))  # which checks them
+    if stride == row_major_strides(shape):
+        return _Geometry(offset, stride, None)
+    return _Geometry(offset, stride, stride)

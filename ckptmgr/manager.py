@@ -23,9 +23,8 @@ from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
 from ckptmgr.frozen.base import FrozenBase
-from ckptmgr.loading.choice import ResumeSource
-from ckptmgr.loading.restore import check_names
-from ckptmgr.loading.resume import Options, Resume
+from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names
+from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.step_watch import StepWatch
@@ -192,6 +191,7 @@ class CheckpointManager:
             )
         self._links = Links()
         self._frozen = FrozenBase(registry, config.skip_frozen)
+        self._run = Run(config, registry, coordinator, folders, tracker, self._frozen)
         self._originals = Originals(registry)
         self._steps = StepWatch(registry)
         self._staging = Staging(config, registry, coordinator, folders.history.folder)
@@ -313,11 +313,11 @@ class CheckpointManager:
             MismatchError: If the checkpoint does not fit the objects, which are left unchanged.
         """
         start = None if start is None else _check_number(start)
-        options = self._options(source, skip, allow_missing)._replace(trust=trust, start=start)
+        request = self._request(source, skip, allow_missing)._replace(trust=trust, start=start)
         with self._call("resume()"):
-            resume = self._restore(options)
-            resume.warn_if_forked()
-            resume.start_mirror()
+            resumed = self._restore(request)
+            warn_if_forked(resumed)
+            start_mirror(self._run, resumed)
         return self._resumed_from.number + 1 if self._resumed_from else 0
 
     def rollback(
@@ -328,17 +328,17 @@ class CheckpointManager:
         Nothing moves unless `n` loads. `skip` and `allow_missing` are as for `resume`.
         """
         number = _check_number(n)
-        options = self._options(number, skip, allow_missing)._replace(needs_mirror=True)
+        request = self._request(number, skip, allow_missing)._replace(is_rollback=True)
         with self._call(f"rollback({number})"):
-            resume = self._restore(options)
-            set_aside(self._coordinator, self._folders, self._tracker, above=number)
-            resume.start_mirror()
+            resumed = self._restore(request)
+            set_aside(self._run, above=number)
+            start_mirror(self._run, resumed)
         return number + 1
 
     def restart(self) -> None:
         """Move every checkpoint into a subfolder, so that a new run can begin in the folder."""
         with self._call("restart()"):
-            set_aside(self._coordinator, self._folders, self._tracker, above=None)
+            set_aside(self._run, above=None)
         self._folders.begin_again()
         # If an outside source was just resumed, the new run descends from it.
         position = self._tracker.position
@@ -481,29 +481,27 @@ class CheckpointManager:
                         # A stop has had its wait for the mirror, and the job's time is running out.
                         mirror.wait(0 if self._stopping.has_waited else None)
 
-    def _options(
+    def _request(
         self, source: ResumeSource, skip: Iterable[str], allow_missing: Iterable[str]
-    ) -> Options:
+    ) -> ResumeRequest:
         self._registry.refresh(is_resume=True)
         skipped = check_names(self._registry, "skip", skip)
         optional = check_names(self._registry, "allow_missing", allow_missing)
-        return Options(source, skipped, optional)
+        return ResumeRequest(source, skipped, optional)
 
-    def _restore(self, options: Options) -> Resume:
-        parts = self._registry, self._coordinator
+    def _restore(self, request: ResumeRequest) -> Resumed:
         self._staging.release()  # the file needs the room
-        resume = Resume(self._config, *parts, self._folders, self._tracker, options)
-        self._resumed_from = info = resume.restore(self._on_stats, self._frozen)
-        if info is None and (init := self._config.init_from):
-            initialize(
-                init, self._folders.options_for(init.source), *parts, self._tracker, options.skip
-            )
-        self._schedule.start_from(info.number if info else None)
+        resumed = resume(self._run, request)
+        report_stats(self._run, resumed, self._on_stats)
+        self._resumed_from = resumed.info
+        if resumed.info is None and self._config.init_from:
+            initialize(self._run, self._config.init_from, request.skip)
+        self._schedule.start_from(resumed.info.number if resumed.info else None)
         if self._coordinator.size > 1:
             self._originals.note()
         self._staging.warm(may_block=True)
         self._stopping.note_return()
-        return resume
+        return resumed
 
     def _release(self) -> None:
         self._closed = True

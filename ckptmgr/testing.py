@@ -11,13 +11,14 @@ from ckptmgr.data.seeds import seed_host
 from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.objects.handlers.rng import GlobalRngHandler
-from ckptmgr.objects.value_hashes import fingerprints, members
+from ckptmgr.objects.random_streams import streams_kept
+from ckptmgr.objects.value_hashes import value_hashes
+from ckptmgr.objects.walk import members
 
 __all__ = ["assert_exact_resume"]
 
 T = TypeVar("T")
-_Prints = Mapping[str, str]
+_Hashes = Mapping[str, str]
 
 
 def assert_exact_resume(
@@ -40,7 +41,7 @@ def assert_exact_resume(
     if type(steps) is not int or steps < 2:
         raise CheckpointError(f"steps must be 2 or more, to have one on each side; got {steps!r}.")
     coordinator = Coordinator()
-    with _streams_kept():
+    with streams_kept():
         with tempfile.TemporaryDirectory() as folder, _launch(build, folder) as (objects, _):
             unbroken = [_step(objects, step, n) for n in range(steps)]
         for stop in range(steps - 1):
@@ -55,14 +56,14 @@ def assert_exact_resume(
 
 
 def _interrupt(
-    build: Callable[[str], T], step: Callable[[T, int], object], unbroken: list[_Prints], stop: int
+    build: Callable[[str], T], step: Callable[[T, int], object], unbroken: list[_Hashes], stop: int
 ) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         with _launch(build, folder) as (objects, manager):
             seen = [_step(objects, step, n) for n in range(stop + 1)]
             manager.save(stop)
         with _launch(build, folder, stop + 1) as (objects, _):
-            restored = fingerprints(objects)
+            restored = value_hashes(objects)
             seen += [_step(objects, step, n) for n in range(stop + 1, len(unbroken))]
     for n, (expected, found) in enumerate(zip(unbroken, seen, strict=True)):
         if not (changed := _differing(expected, found)):
@@ -110,12 +111,12 @@ def _launch(
         yield objects, managers[0]
 
 
-def _step(objects: T, step: Callable[[T, int], object], n: int) -> _Prints:
+def _step(objects: T, step: Callable[[T, int], object], n: int) -> _Hashes:
     result = step(objects, n)
-    return fingerprints(objects) | fingerprints({"step()": result})
+    return value_hashes(objects) | value_hashes({"step()": result})
 
 
-def _differing(expected: _Prints, found: _Prints) -> list[str]:
+def _differing(expected: _Hashes, found: _Hashes) -> list[str]:
     return [key for key in {**expected, **found} if expected.get(key) != found.get(key)]
 
 
@@ -125,12 +126,3 @@ def _one_each(paths: list[str]) -> str:
     for path in paths:
         first.setdefault(path.partition(".")[0], path)
     return join_truncated(first.values())
-
-
-@contextmanager
-def _streams_kept() -> Iterator[None]:
-    restore = (streams := GlobalRngHandler(lambda: None)).prepare(streams.capture(), {})
-    try:
-        yield
-    finally:
-        restore()

@@ -110,7 +110,7 @@ def test_another_accelerator_gets_plain_copies(tmp_path, scenario):
     ("scenario", "waiter"),
     [
         *[(save, waiter) for waiter in ("_survey", "complete")],
-        *[(resume, waiter) for waiter in ("_fill_live_tensors", "_stage", "running")],
+        *[(resume, waiter) for waiter in ("fill_live_tensors", "_stage", "running")],
         *[(save_frozen, waiter) for waiter in ("_tasks", "feed")],
     ],
 )

@@ -27,7 +27,7 @@ from ckptmgr.errors import ConflictError, DamagedError, NotFoundError
 from ckptmgr.logs import warn
 from ckptmgr.objects.digests import digest
 from ckptmgr.objects.internals import MODULE_INTERNALS
-from ckptmgr.objects.value_hashes import members
+from ckptmgr.objects.walk import members
 from ckptmgr.storage import Location, options_for
 from ckptmgr.weights import load_weights
 

@@ -17,13 +17,10 @@ from ckptmgr.deploy.pipeline import Prepared, export_on_main, rehearse
 from ckptmgr.deploy.targets import main_names
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
-from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError
-from ckptmgr.files import load
+from ckptmgr.errors import CheckpointError, NotFoundError
 from ckptmgr.formats import open_checkpoint
-from ckptmgr.objects.handlers.averages import Shadows, copy_in
-from ckptmgr.objects.handlers.modules import ModuleHandler
-from ckptmgr.objects.loads import Mismatch
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.averages import Shadows, copy_in
+from ckptmgr.weights import load_weights
 
 
 class Exporter:
@@ -122,9 +119,5 @@ class Exporter:
                 f"has a score for {ranking(self._keep).metric!r}. Pass it in metrics= to save."
             )
         options = self._folders.options_for(info.path)
-        data = load(info.path, keys=["model", EXTRAS], storage_options=options)
-        try:
-            ModuleHandler(model).prepare(data["model"], data[EXTRAS]["about"]["model"])()
-        except Mismatch as mismatch:
-            raise MismatchError(f"{info.path} does not fit the model: {mismatch}.") from None
+        load_weights(model, info.path, storage_options=options)
         return info.path

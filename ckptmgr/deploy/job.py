@@ -20,7 +20,7 @@ from ckptmgr.deploy.inputs import BATCH, DTYPES, Inputs, call
 from ckptmgr.deploy.outputs import flatten, plain_module
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_a
-from ckptmgr.objects.handlers.rng import GlobalRngHandler
+from ckptmgr.objects.random_streams import streams_kept
 
 
 class Built(NamedTuple):
@@ -192,8 +192,7 @@ def scratch_folder() -> Iterator[Path]:
 def undisturbed(device: torch.device) -> Iterator[None]:
     """Set torch's global state for an export to `device`, and put it back, random streams too."""
     with ExitStack() as stack:
-        streams = GlobalRngHandler(lambda: device if device.type == "cuda" else None)
-        stack.callback(streams.prepare(streams.capture(), {}))
+        stack.enter_context(streams_kept(device if device.type == "cuda" else None))
         # The fused attention kernel has no counterpart in any target.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())

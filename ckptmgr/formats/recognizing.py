@@ -11,7 +11,7 @@ import torch
 
 from ckptmgr.formats import keys
 from ckptmgr.formats.optimizers import is_optimizer
-from ckptmgr.objects.handlers.averages import COPY, SHADOWS
+from ckptmgr.objects.averages import COPY, SHADOWS
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.walk import find, only_scalars

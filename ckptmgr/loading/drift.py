@@ -7,7 +7,9 @@ from contextlib import suppress
 import torch
 
 from ckptmgr.archive.metadata import Metadata
-from ckptmgr.errors import CheckpointError
+from ckptmgr.catalog.listing import CatalogEntry
+from ckptmgr.errors import CheckpointError, join_truncated
+from ckptmgr.logs import Notice
 from ckptmgr.objects.args import record_args
 
 # Keys that change with every launch: what a launcher sets, and which checkpoint to resume.
@@ -18,28 +20,51 @@ _OF_THE_LAUNCH = re.compile(
     r"|n(um)?_?(nodes|tasks|procs?|gpus)|nproc_per_node"
 )
 _UNSET = "unset"
+_SHOWN_CHARACTERS = 80
 
 
-def drift(
-    metadata: Metadata | None,
+def drift_warnings(
+    file: CatalogEntry,
+    *,
     saved_args: object,
     args: object,
     versions: Mapping[str, str],
     world_size: int,
-) -> list[str]:
-    """Return a phrase for each difference, among the things that both sides record."""
-    changes: list[tuple[str, object, object]] = []
-    if metadata is not None:
-        changes.append(("the world size", metadata.world_size, world_size))
-        shared = (name for name in versions if name in metadata.versions)
-        changes += ((name, metadata.versions[name], versions[name]) for name in shared)
-    phrases = [f"{what} was {then} and is {now}" for what, then, now in changes if then != now]
+) -> list[Notice]:
+    """Return a warning that lists the differences, among the things that both sides record."""
+    changes = []
+    if file.metadata is not None:
+        changes += _changed_setup(file.metadata, versions, world_size)
     if saved_args is not None and args is not None:
         with suppress(CheckpointError):  # another writer's may be anything
-            old, new = (dict(_flat(record_args(each), "args")) for each in (saved_args, args))
-            pairs = ((key, old.get(key, _UNSET), new.get(key, _UNSET)) for key in old | new)
-            phrases += (f"{key} was {a[:80]} and is {b[:80]}" for key, a, b in pairs if a != b)
-    return phrases
+            changes += _changed_args(saved_args, args)
+    if not changes:
+        return []
+    text = f"Since {file.path} was saved, things have changed: {join_truncated(changes, 50)}."
+    return [Notice("changed-since-save", text)]
+
+
+def _changed_setup(metadata: Metadata, versions: Mapping[str, str], world_size: int) -> list[str]:
+    changes = []
+    if metadata.world_size != world_size:
+        changes.append(f"the world size was {metadata.world_size} and is {world_size}")
+    for name, now in versions.items():
+        then = metadata.versions.get(name, now)
+        if then != now:
+            changes.append(f"{name} was {then} and is {now}")
+    return changes
+
+
+def _changed_args(saved_args: object, args: object) -> list[str]:
+    old = dict(_flat(record_args(saved_args), "args"))
+    new = dict(_flat(record_args(args), "args"))
+    changes = []
+    for key in old | new:
+        then = old.get(key, _UNSET)
+        now = new.get(key, _UNSET)
+        if then != now:
+            changes.append(f"{key} was {then[:_SHOWN_CHARACTERS]} and is {now[:_SHOWN_CHARACTERS]}")
+    return changes
 
 
 def _flat(settings: Mapping[object, object], path: str) -> Iterator[tuple[str, str]]:
@@ -62,4 +87,6 @@ def _comparable(value: object) -> object:
         return value.tolist()
     if isinstance(value, set):
         return sorted(map(repr, value))
-    return [*map(_comparable, value)] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_comparable(item) for item in value]
+    return value

@@ -1,14 +1,13 @@
 """Sets checkpoints aside, in every location that holds the run."""
 
-from ckptmgr.catalog.folders import RunFolders
-from ckptmgr.catalog.position import Tracker
-from ckptmgr.distributed import Coordinator
+from ckptmgr.loading.request import Run
 
 
-def set_aside(
-    coordinator: Coordinator, folders: RunFolders, tracker: Tracker, above: int | None
-) -> None:
+def set_aside(run: Run, above: int | None) -> None:
     """Move the checkpoints after N=`above`, or all of them, into subfolders."""
+    coordinator = run.coordinator
+    folders = run.folders
+    tracker = run.tracker
     generation = tracker.position.generation + 1
     with coordinator.phase("list the runs") as phase:
         run_ids = phase.reduce(folders.run_ids(), _union)
@@ -24,4 +23,4 @@ def set_aside(
 
 
 def _union(run_ids: dict[int, set[str | None]]) -> set[str | None]:
-    return set[str | None]().union(*run_ids.values())
+    return {run_id for some in run_ids.values() for run_id in some}

@@ -4,11 +4,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptmgr.errors import MismatchError, WorldSizeError, join_truncated
-from ckptmgr.logs import warn
+from ckptmgr.loading.request import ResumeRequest
+from ckptmgr.logs import Notice
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import LOCAL, RankState, Saved
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, RNG, Registry
 from ckptmgr.ranks.own_values import with_own_values
+
+Elsewhere = Mapping[str, Collection[object]]
+"""By object, the keys and parameters that only other pipeline stages hold."""
 
 
 class RankStates(NamedTuple):
@@ -21,118 +25,166 @@ class RankStates(NamedTuple):
     """This rank's, or rank 0's if fewer ranks saved it."""
 
 
+class Offer(NamedTuple):
+    """What a checkpoint offers one rank, in our own layout."""
+
+    location: str
+    data: Mapping[str, Any]
+    """Its dict without the per-rank state."""
+    ranks: RankStates
+    never_saved: Collection[str] = ()
+    """The objects that the tool which wrote it never saves."""
+
+
 class Selection(NamedTuple):
     """What one rank is to load, by name, and what its user should know of the rest."""
 
-    found: dict[str, Saved]
-    warnings: list[str]
+    values: dict[str, Saved]
+    warnings: list[Notice]
     left_out: list[str]
     """What the checkpoint has, and will not be loaded."""
 
 
 def for_rank(saved: Sequence[RankState], rank: int, world_size: int) -> RankStates:
     """Return one rank's part of every rank's `saved` state."""
-    own = saved[rank if rank < len(saved) else 0] if saved else {"state": {}, "about": {}}
+    own: RankState = {"state": {}, "about": {}}
+    if rank < len(saved):
+        own = saved[rank]
+    elif saved:
+        own = saved[0]
     return RankStates(rank, world_size, len(saved), own)
 
 
 def select(
-    registry: Registry,
-    data: Mapping[str, Any],
-    ranks: RankStates,
-    location: str,
-    skip: Collection[str],
-    allow_missing: Collection[str],
-    elsewhere: Mapping[str, Collection[object]],
+    registry: Registry, request: ResumeRequest, offer: Offer, elsewhere: Elsewhere
 ) -> Selection:
-    """Return the values for the objects that are not skipped, or raise if one has none.
-
-    `elsewhere` has, by object, the keys and parameters that only other pipeline stages hold.
-    """
-    about, warnings = data[EXTRAS].get("about", {}), list[str]()
-    found = {
-        name: Saved(data[key], about.get(name, {}))
-        for name in registry.shared
-        if (key := FILE_KEYS.get(name, name)) in data
-        if name not in skip and (name in about or data[key] is not None)
-    }
-    _check_world_size(registry, found, ranks, location, skip)
-    own = ranks.own if ranks.saved_by == ranks.world_size else None
-    found, notices = with_own_values(registry, found, own, location)
-    if ranks.rank == 0:
-        for notice in notices:
-            warn(*notice)
-    for name in found.keys() & elsewhere.keys():
-        found[name] = stages.own_part(registry.shared[name], found[name], elsewhere[name])
-    state = ranks.own["state"]
-    names = [name for name in registry.per_rank if name in state and name not in skip]
-    found |= {name: Saved(state[name], ranks.own["about"][name]) for name in names}
-    if RNG in found and ranks.rank >= ranks.saved_by:
-        found[RNG] = Saved(state[RNG], {"branch": (ranks.rank, data.get("epoch"))})
-    if RNG in found and ranks.world_size > ranks.saved_by:
-        warnings.append(
-            f"{_change(location, ranks)}. Each new rank gets random streams of its own, derived "
-            "from the checkpoint and its rank."
-        )
-    if not ranks.saved_by and RNG not in {*skip, *allow_missing}:
-        warnings.append(
-            f"{location} holds no random streams, so they stay as the script seeded them."
-        )
-    needed = (name for name, handler in registry.handlers.items() if not handler.is_optional)
-    if lacking := [name for name in needed if name not in {*found, *skip, *allow_missing, RNG}]:
-        if "model" in lacking:
-            raise MismatchError(no_model(location, data))
-        raise MismatchError(
-            f"{location} has no state for {join_truncated(lacking)}; it holds "
-            f"{join_truncated(data, 12)}. To go on without, call "
-            f"resume(allow_missing={sorted({*allow_missing, *lacking})!r})."
-        )
-    if dropped := [name for name in about if name not in {*registry.shared, *skip, *elsewhere}]:
-        warnings.append(
-            f"{location} also holds {join_truncated(dropped)}, which is not registered with this "
-            "manager. Later checkpoints will lack it."
-        )
-    left_out = [name for name in (*about, *state) if name not in {*found, *elsewhere, RNG}]
-    left_out += ["args"] * (data.get("args") is not None and registry.args is None)
-    left_out += ["the other ranks' own state"] * (ranks.world_size < ranks.saved_by)
-    return Selection(found, warnings, left_out)
+    """Return the values for the objects that are not skipped, or raise if one has none."""
+    shared = _shared_values(registry, request, offer)
+    _check_world_size(registry, request, offer, shared)
+    own = offer.ranks.own if offer.ranks.saved_by == offer.ranks.world_size else None
+    values, warnings = with_own_values(registry, shared, own, offer.location)
+    for name in values.keys() & elsewhere.keys():
+        values[name] = stages.own_part(registry.shared[name], values[name], elsewhere[name])
+    values |= _per_rank_values(registry, request, offer)
+    _require_all(registry, request, offer, values)
+    warnings += _stream_warnings(request, offer, values)
+    about = offer.data[EXTRAS].get("about", {})
+    known = {*registry.shared, *request.skip, *elsewhere}
+    unregistered = [name for name in about if name not in known]
+    if unregistered:
+        warnings.append(not_registered(offer.location, unregistered))
+    return Selection(values, warnings, _left_out(registry, offer, {*values, *elsewhere}))
 
 
-def no_model(location: str, entries: Iterable[object]) -> str:
+def no_model(location: str, entries: Iterable[object]) -> MismatchError:
     """Return the refusal of a file without the model. To go on would be with random weights."""
-    return (
+    return MismatchError(
         f"{location} has no state for model; it holds {join_truncated(entries, 12)}. If one of "
         "those is the model, pass it under that name, in state={...}. To begin a new run from "
         "the file's weights, pass the file as init_from=."
     )
 
 
+def not_registered(location: str, names: Iterable[str]) -> Notice:
+    """Return the warning for objects that only the file has."""
+    return Notice(
+        "unregistered-object",
+        f"{location} also holds {join_truncated(names)}, which is not registered with this "
+        "manager. Later checkpoints will lack it.",
+    )
+
+
+def _shared_values(registry: Registry, request: ResumeRequest, offer: Offer) -> dict[str, Saved]:
+    about = offer.data[EXTRAS].get("about", {})
+    values = {}
+    for name in registry.shared:
+        key = FILE_KEYS.get(name, name)
+        if name in request.skip or key not in offer.data:
+            continue
+        if name in about or offer.data[key] is not None:  # other tools write None for "absent"
+            values[name] = Saved(offer.data[key], about.get(name, {}))
+    return values
+
+
+def _per_rank_values(registry: Registry, request: ResumeRequest, offer: Offer) -> dict[str, Saved]:
+    ranks = offer.ranks
+    state = ranks.own["state"]
+    values = {
+        name: Saved(state[name], ranks.own["about"][name])
+        for name in registry.per_rank
+        if name in state and name not in request.skip
+    }
+    if RNG in values and ranks.rank >= ranks.saved_by:
+        values[RNG] = Saved(state[RNG], {"branch": (ranks.rank, offer.data.get("epoch"))})
+    return values
+
+
 def _check_world_size(
-    registry: Registry,
-    found: Mapping[str, Saved],
-    ranks: RankStates,
-    location: str,
-    skip: Collection[str],
+    registry: Registry, request: ResumeRequest, offer: Offer, shared: Mapping[str, Saved]
 ) -> None:
+    ranks = offer.ranks
     if ranks.saved_by in (0, ranks.world_size):
         return
-    stranded = registry.per_rank.keys() & ranks.own["state"].keys() - {RNG, *skip}
-    if local := {
-        name: saved.metadata[LOCAL] for name, saved in found.items() if LOCAL in saved.metadata
-    }:
-        name, keys = next(iter(local.items()))
+    saved_per_rank = registry.per_rank.keys() & ranks.own["state"].keys()
+    stranded = saved_per_rank - {RNG, *request.skip}
+    with_experts = [name for name, saved in shared.items() if LOCAL in saved.metadata]
+    call = request.call_with("skip", sorted({*request.skip, *with_experts, *stranded}))
+    if with_experts:
+        name = with_experts[0]
+        keys = join_truncated(shared[name].metadata[LOCAL])
         raise WorldSizeError(
-            f"{_change(location, ranks)}, but each rank had its own {join_truncated(keys)} in "
-            f"{name}. Resume on {ranks.saved_by}, or call load_weights, which gives rank 0's, and "
-            f"then resume(skip={sorted({*skip, *local, *stranded})!r})."
+            f"{_change(offer)}, but each rank had its own {keys} in {name}. Resume on "
+            f"{ranks.saved_by}, or call load_weights, which gives rank 0's, and then {call}."
         )
     if stranded:
         raise WorldSizeError(
-            f"{_change(location, ranks)}, so its rank_state cannot be restored. Resume on "
-            f"{ranks.saved_by}, or go on without it: resume(skip={sorted({*skip, *stranded})!r}). "
-            "An ElasticLoader keeps its position on any number of ranks."
+            f"{_change(offer)}, so its rank_state cannot be restored. Resume on {ranks.saved_by}, "
+            f"or go on without it: {call}. An ElasticLoader keeps its position on any number of "
+            "ranks."
         )
 
 
-def _change(location: str, ranks: RankStates) -> str:
-    return f"{location} was saved by {ranks.saved_by} ranks, and {ranks.world_size} resume it"
+def _require_all(
+    registry: Registry, request: ResumeRequest, offer: Offer, values: Collection[str]
+) -> None:
+    optional = {*request.allow_missing, *offer.never_saved}
+    settled = {*values, *request.skip, *optional, RNG}
+    needed = [name for name, handler in registry.handlers.items() if not handler.is_optional]
+    lacking = [name for name in needed if name not in settled]
+    if "model" in lacking:
+        raise no_model(offer.location, offer.data)
+    if lacking:
+        call = request.call_with("allow_missing", sorted({*optional, *lacking}))
+        raise MismatchError(
+            f"{offer.location} has no state for {join_truncated(lacking)}; it holds "
+            f"{join_truncated(offer.data, 12)}. To go on without, call {call}."
+        )
+
+
+def _stream_warnings(request: ResumeRequest, offer: Offer, values: Collection[str]) -> list[Notice]:
+    ranks = offer.ranks
+    if RNG in values and ranks.world_size > ranks.saved_by:
+        text = (
+            f"{_change(offer)}. Each new rank gets random streams of its own, derived from the "
+            "checkpoint and its rank."
+        )
+        return [Notice("new-random-streams", text)]
+    if not ranks.saved_by and RNG not in request.skip and RNG not in request.allow_missing:
+        text = f"{offer.location} holds no random streams, so they stay as the script seeded them."
+        return [Notice("no-random-streams", text)]
+    return []
+
+
+def _left_out(registry: Registry, offer: Offer, loaded: Collection[str]) -> list[str]:
+    saved = [*offer.data[EXTRAS].get("about", {}), *offer.ranks.own["state"]]
+    left_out = [name for name in saved if name not in loaded and name != RNG]
+    if offer.data.get("args") is not None and registry.args is None:
+        left_out.append("args")
+    if offer.ranks.world_size < offer.ranks.saved_by:
+        left_out.append("the other ranks' own state")
+    return left_out
+
+
+def _change(offer: Offer) -> str:
+    ranks = offer.ranks
+    return f"{offer.location} was saved by {ranks.saved_by} ranks, and {ranks.world_size} resume it"

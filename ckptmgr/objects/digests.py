@@ -58,37 +58,46 @@ def measure(
     jobs: dict[object, _Job] = {}
     found: dict[K, tuple[torch.Tensor, list[_Job]]] = {}
     for key, tensor in tensors.items():
-        if not isinstance(tensor, torch.Tensor):
+        if not isinstance(tensor, torch.Tensor) or not _can_measure(tensor, is_additive):
             continue
-        if not (is_additive if is_sharded(tensor) else _is_dense(tensor)):
-            continue
-        found[key] = tensor, []
+        own_jobs = []
         for shard in shards_of(tensor):
-            if (key, shard.box) not in excused and _is_dense(values := shard.values):
+            values = shard.values
+            if (key, shard.box) not in excused and _is_dense(values):
                 tie = shard.box, tie_of(values), values.is_conj(), values.is_neg()
-                found[key][1].append(jobs.setdefault(tie, _Job(shard, is_additive)))
-    run_parallel(_tasks([*jobs.values()]), min(_THREADS, 2 * (os.cpu_count() or 1)))
-    return {
-        key: Hashes(t.dtype, tuple(t.shape), is_additive, {j.shard.box: j.result() for j in some})
-        for key, (t, some) in found.items()
-    }
+                own_jobs.append(jobs.setdefault(tie, _Job(shard, is_additive)))
+        found[key] = tensor, own_jobs
+    run_parallel(_tasks(list(jobs.values())), min(_THREADS, 2 * (os.cpu_count() or 1)))
+    measured = {}
+    for key, (tensor, own_jobs) in found.items():
+        boxes = {job.shard.box: job.result() for job in own_jobs}
+        measured[key] = Hashes(tensor.dtype, tuple(tensor.shape), is_additive, boxes)
+    return measured
 
 
 def join(ranks: Mapping[int, Mapping[K, Hashes]]) -> dict[K, str]:
     """Return the digest of each tensor that the ranks have all of, and do not disagree on."""
     joined: dict[K, Hashes] = {}
-    disputed = set()
-    for key, hashes in (item for each in ranks.values() for item in each.items()):
-        first = joined.setdefault(key, hashes._replace(boxes={}))
-        differs = any(first.boxes.setdefault(box, h) != h for box, h in hashes.boxes.items())
-        if differs or first[:3] != hashes[:3]:
-            disputed.add(key)
-    return {
-        key: _spelled(hashes)
-        for key, hashes in joined.items()
-        if key not in disputed and hashes.boxes
-        if sum(box.numel for box in hashes.boxes) == math.prod(hashes.shape)
-    }
+    disputed: set[K] = set()
+    for measured in ranks.values():
+        for key, hashes in measured.items():
+            together = joined.setdefault(key, hashes._replace(boxes={}))
+            if together._replace(boxes={}) != hashes._replace(boxes={}):
+                disputed.add(key)
+            for box, box_hash in hashes.boxes.items():
+                if together.boxes.setdefault(box, box_hash) != box_hash:
+                    disputed.add(key)
+    agreed = {key: hashes for key, hashes in joined.items() if key not in disputed}
+    return {key: _spelled(hashes) for key, hashes in agreed.items() if _is_whole(hashes)}
+
+
+def _can_measure(tensor: torch.Tensor, is_additive: bool) -> bool:
+    return is_additive if is_sharded(tensor) else _is_dense(tensor)
+
+
+def _is_whole(hashes: Hashes) -> bool:
+    count = sum(box.numel for box in hashes.boxes)
+    return bool(hashes.boxes) and count == math.prod(hashes.shape)
 
 
 def _spelled(hashes: Hashes) -> str:
@@ -111,8 +120,10 @@ class _Job:
     """The hash of one shard, fed in chunks. Unless it is additive, they must come in order."""
 
     def __init__(self, shard: Shard, is_additive: bool) -> None:
-        self.shard, self.is_additive = shard, is_additive
-        self._hasher, self._sums = _hasher(shard.values), list[int]()
+        self.shard = shard
+        self.is_additive = is_additive
+        self._hasher = _hasher(shard.values)
+        self._sums: list[int] = []
 
     def pieces(self) -> Iterator[Shard]:
         box, values = self.shard
@@ -137,7 +148,9 @@ class _Job:
 
 def _tasks(jobs: list[_Job]) -> Iterator[Task]:
     """Queue one chunk's copies from the device at a time, and yield the task that hashes it."""
-    tensors, pool, copies = [job.shard.values for job in jobs], BufferPool(), devices.Copies()
+    tensors = [job.shard.values for job in jobs]
+    pool = BufferPool()
+    copies = devices.Copies()
     devices.synchronize(tensors)
     pool.use(devices.allocator_for(tensors))
     pool.resize(_CHUNK_BYTES)
@@ -163,24 +176,29 @@ def _tasks(jobs: list[_Job]) -> Iterator[Task]:
 
     previous = threading.Event()
     for batch in _batches(jobs):
-        buffer, used = None, 0
+        buffer = None
+        used = 0
         for at, (job, (box, values)) in enumerate(batch):
             if not devices.is_host(values):
                 buffer = buffer or pool.take()
-                staged = devices.tensor_over(buffer[used:], box.sizes, values.dtype)
-                copies.add(staged, values)
-                batch[at], used = (job, Shard(box, staged)), used + devices.aligned(staged.nbytes)
-        yield partial(feed, batch, buffer, copies.mark(), previous, done := threading.Event())
+                on_host = devices.tensor_over(buffer[used:], box.sizes, values.dtype)
+                copies.add(on_host, values)
+                batch[at] = job, Shard(box, on_host)
+                used += devices.aligned(on_host.nbytes)
+        done = threading.Event()
+        yield partial(feed, batch, buffer, copies.mark(), previous, done)
         previous = done
 
 
 def _batches(jobs: list[_Job]) -> Iterator[list[tuple[_Job, Shard]]]:
-    batch, used = list[tuple[_Job, Shard]](), 0
+    batch: list[tuple[_Job, Shard]] = []
+    used = 0
     for job in jobs:
         for piece in job.pieces():
             if batch and used + piece.values.nbytes > _CHUNK_BYTES:
                 yield batch
-                batch, used = [], 0
+                batch = []
+                used = 0
             batch.append((job, piece))
             used += devices.aligned(piece.values.nbytes)
     if batch:
@@ -195,8 +213,10 @@ def _weighted_sum(data: memoryview, box: Box, itemsize: int) -> int:
     """
     words = np.frombuffer(data, "<u2" if itemsize > 1 else "u1")
     per_item = itemsize // words.itemsize
-    offsets, sizes = [*box.offsets] or [0], [*box.sizes] or [1]
-    offsets[-1], sizes[-1] = offsets[-1] * per_item, sizes[-1] * per_item
+    offsets = list(box.offsets) or [0]
+    sizes = list(box.sizes) or [1]
+    offsets[-1] *= per_item
+    sizes[-1] *= per_item
     sums = words.reshape(sizes)
     for axis in reversed(range(len(sizes))):
         sums = np.einsum("...i,i->...", sums, _weights(axis, offsets[axis], sizes[axis]))

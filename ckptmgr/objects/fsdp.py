@@ -18,6 +18,7 @@ from ckptmgr.index.boxes import Box
 from ckptmgr.index.shards import Shard, ShardedTensor
 from ckptmgr.index.tensors import is_flattened
 from ckptmgr.objects.internals import own_children, own_parameters
+from ckptmgr.objects.module_tree import all_modules
 
 FLAT = "_flat_param"
 """The name under which FSDP1 registers a unit's joined parameters."""
@@ -26,7 +27,7 @@ WRAPPED = "_fsdp_wrapped_module"
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
-class Window(NamedTuple):
+class FlatRange(NamedTuple):
     """The elements `start` to `end` of a parameter, which lie at `offset` in a rank's `owner`."""
 
     owner: torch.Tensor
@@ -44,21 +45,23 @@ class Window(NamedTuple):
         # It was flattened in the order of its memory, which for channels-last is not row-major.
         order = sorted(range(len(self.shape)), key=lambda axis: -self.stride[axis])
         back = [order.index(axis) for axis in range(len(order))]
-        parts, at = [], self.offset
+        shards = []
+        at = self.offset
         for box in Box.whole([self.shape[axis] for axis in order]).runs(self.start, self.end):
             values = tensor[at : at + box.numel].view(box.sizes).permute(back)
-            parts.append(Shard(Box(tuple(box.offsets[i] for i in back), (*values.shape,)), values))
+            offsets = tuple(box.offsets[axis] for axis in back)
+            shards.append(Shard(Box(offsets, tuple(values.shape)), values))
             at += box.numel
-        return parts
+        return shards
 
 
 class Unflattened(ShardedTensor):
     """Stands where a parameter stood before FSDP1 flattened it."""
 
-    window: Window
+    flat_range: FlatRange
 
     def shard_shapes(self) -> set[torch.Size]:
-        return {self.window.owner.shape} if self.span > 1 else set()
+        return {self.flat_range.owner.shape} if self.span > 1 else set()
 
 
 def is_managed(module: nn.Module) -> bool:
@@ -72,39 +75,31 @@ def views(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: value for name, value in attributes.items() if isinstance(value, torch.Tensor)}
 
 
+def owner_of(parameter: torch.Tensor) -> torch.Tensor:
+    """Return what an optimizer is given for a parameter: itself, unless FSDP1 has flattened it."""
+    return parameter.flat_range.owner if isinstance(parameter, Unflattened) else parameter
+
+
 def is_trainable(parameter: torch.Tensor) -> bool:
     """Tell whether a parameter requires a gradient, or did before FSDP1 flattened it."""
-    owner = parameter.window.owner if isinstance(parameter, Unflattened) else parameter
-    return owner.requires_grad
+    return owner_of(parameter).requires_grad
 
 
 @contextmanager
 def unflattened(module: nn.Module) -> Iterator[None]:
     """Put each parameter in its place, in its sharded form, for a moment."""
-    parts = [*module.modules()] if "torch.distributed.fsdp" in sys.modules else []
+    parts = all_modules(module) if "torch.distributed.fsdp" in sys.modules else []
     if not any(map(is_managed, parts)):
         yield
         return
-    for part in parts:
-        # FSDP2 keeps its root whole after a forward pass. That root may lie above `module`, so
-        # this goes through the hooks that would reshard it in the midst of `state_dict`.
-        for hook in part._state_dict_pre_hooks.values():
-            if str(getattr(hook, "__module__", "")).startswith(_FSDP2):
-                hook(part, "", False)
+    _reshard_fsdp2(parts)
     before = [(own_parameters(part), dict(own_parameters(part))) for part in parts]
     try:
-        for part in parts:
-            own_parameters(part).pop(FLAT, None)
-        for handle in _handles(parts):
+        flat_parameters = [own_parameters(part).pop(FLAT, None) for part in parts]
+        handles = _handles(parts)
+        for handle in handles:
             _unflatten(handle)
-        shown = (tensor for part in parts for tensor in own_parameters(part).values())
-        flat = {id(handle.flat_param) for handle in _handles(parts)}
-        strays = (saved[FLAT] for _, saved in before if FLAT in saved)
-        if any(map(is_flattened, shown)) or any(id(tensor) not in flat for tensor in strays):
-            raise CheckpointError(
-                "This module lies inside a FullyShardedDataParallel, and holds one shard of its "
-                "parameters. Register the wrapper itself."
-            )
+        _require_wrappers(parts, flat_parameters, handles)
         yield
     finally:
         for parameters, saved in before:
@@ -114,9 +109,32 @@ def unflattened(module: nn.Module) -> Iterator[None]:
 
 def drop_gathered(module: nn.Module) -> None:
     """Free the whole parameters that FSDP1 kept from a forward pass, and would go on using."""
-    for handle in _handles([*module.modules()]):
+    for handle in _handles(all_modules(module)):
         if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
             handle.reshard(True)
+
+
+def _reshard_fsdp2(parts: list[nn.Module]) -> None:
+    # FSDP2 keeps its root whole after a forward pass. That root may lie above these modules, so
+    # this goes through the hooks that would reshard it in the midst of `state_dict`.
+    for part in parts:
+        for hook in part._state_dict_pre_hooks.values():
+            if str(getattr(hook, "__module__", "")).startswith(_FSDP2):
+                hook(part, "", False)
+
+
+def _require_wrappers(
+    parts: list[nn.Module], flat_parameters: list[torch.Tensor | None], handles: list[Any]
+) -> None:
+    """Raise if some shard belongs to a wrapper that is not among these modules."""
+    known = {id(handle.flat_param) for handle in handles}
+    has_stray = any(each is not None and id(each) not in known for each in flat_parameters)
+    shown = (tensor for part in parts for tensor in own_parameters(part).values())
+    if has_stray or any(map(is_flattened, shown)):
+        raise CheckpointError(
+            "This module lies inside a FullyShardedDataParallel, and holds one shard of its "
+            "parameters. Register the wrapper itself."
+        )
 
 
 def _handles(parts: list[nn.Module]) -> list[Any]:
@@ -130,13 +148,21 @@ def _unflatten(handle: Any) -> None:
         raise CheckpointError("FSDP1 over tensor parallelism is not supported. Use fully_shard.")
     shard = getattr(flat, "_local_shard", flat).detach()
     for index, (name, home, _) in enumerate(flat._param_infos):
-        is_here, offset, count, start, _ = flat._shard_param_infos[index]
-        span = (start, start + count) if is_here else (0, 0)
-        window = Window(flat, offset or 0, flat._shapes[index], flat._strides[index], *span)
-        stub = Unflattened.of(window.shape, shard.dtype, window.shards(shard))
-        stub.span = handle.world_size if handle.uses_sharded_strategy else 1
+        flat_range = _flat_range(flat, index)
+        stand_in = Unflattened.of(flat_range.shape, shard.dtype, flat_range.shards(shard))
+        stand_in.span = handle.world_size if handle.uses_sharded_strategy else 1
         if handle._use_orig_params:
-            window = window._replace(owner=flat._params[index], offset=0)
-        stub.window, own_parameters(home)[name] = window, stub
+            flat_range = flat_range._replace(owner=flat._params[index], offset=0)
+        stand_in.flat_range = flat_range
+        own_parameters(home)[name] = stand_in
     for name, home, _, first_name, first_home, _ in flat._shared_param_infos:
         own_parameters(home)[name] = own_parameters(first_home)[first_name]
+
+
+def _flat_range(flat: Any, index: int) -> FlatRange:
+    is_here, offset, count, start, _ = flat._shard_param_infos[index]
+    shape = flat._shapes[index]
+    stride = flat._strides[index]
+    if not is_here:
+        return FlatRange(flat, 0, shape, stride, start=0, end=0)
+    return FlatRange(flat, offset, shape, stride, start, end=start + count)

@@ -1,60 +1,71 @@
 """Optimizers that wrap or hold other optimizers, as Lookahead and SAM do."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-import torch
+from torch.optim import Optimizer
 
+from ckptmgr.index.paths import show_path
+from ckptmgr.logs import Notice
+from ckptmgr.objects.walk import Found, Members, items_of, walk
 from ckptmgr.objects.wrappers import unwrap
 from ckptmgr.serialization.plain import tensors_in
 
+_HOOKS = (
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
 
-def has_own_load(optimizer: torch.optim.Optimizer) -> bool:
+
+def has_own_load(optimizer: Optimizer) -> bool:
     """Tell whether code other than torch's decides what an optimizer saves and loads."""
-    hooks = ("state_dict_post", "load_state_dict_pre", "load_state_dict_post")
-    return any(getattr(optimizer, f"_optimizer_{kind}_hooks", True) for kind in hooks) or not all(
-        _is_torchs(optimizer, method) for method in ("state_dict", "load_state_dict")
-    )
+    # One that never ran torch's constructor has no tables of hooks.
+    if any(getattr(optimizer, hooks, True) for hooks in _HOOKS):
+        return True
+    return not (_is_torchs(optimizer, "state_dict") and _is_torchs(optimizer, "load_state_dict"))
 
 
-def nested(owner: object) -> list[Any]:
-    """Return an object, and then the optimizers that it holds at any depth."""
-    found = [owner]
-    for each in found:
-        found += [inner for _, inner in _held_by(each) if all(inner is not o for o in found)]
+def inner_optimizers(owner: object) -> list[Optimizer]:
+    """Return the optimizers that an object holds at any depth, the outermost first."""
+    found: list[Optimizer] = []
+    holders = [owner]
+    seen = {id(owner)}
+    for holder in holders:  # it grows meanwhile
+        for _, inner in _held_by(holder):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+                holders.append(inner)
     return found
 
 
-def left_out(owner: object, state: Any, registered: Collection[object]) -> list[str]:
-    """Return the attributes with an optimizer whose state is neither in `state` nor registered."""
-    own = state_of(owner)
-    inners = [
-        (path, inner)
+def left_out_warnings(
+    name: str, owner: object, state: object, is_registered: Callable[[object], bool]
+) -> list[Notice]:
+    """Return a warning for each inner optimizer that is neither in `state` nor registered."""
+    inners = {
+        path: inner
         for path, inner in _held_by(owner)
-        if state_of(inner) is not own and all(inner is not other for other in registered)
-    ]
+        if state_of(inner) is not state_of(owner) and not is_registered(inner)
+    }
+    if not inners:
+        return []
     if _is_torchs(owner, "state_dict"):
-        return [path for path, inner in inners if _tensor_count(inner) or copies_kept(inner)]
-    # Whatever its layout, a complete state has at least as many tensors as the optimizers.
-    is_short = len(tensors_in(state)) < _tensor_count(owner, *(inner for _, inner in inners))
-    return [path for path, inner in inners if is_short and _tensor_count(inner)]
-
-
-def _held_by(owner: object) -> Iterator[tuple[str, torch.optim.Optimizer]]:
-    for name, value in getattr(owner, "__dict__", {}).items():
-        items = {name: value}
-        if isinstance(value, dict | list | tuple) and name not in ("state", "param_groups"):
-            pairs = value.items() if isinstance(value, dict) else enumerate(value)
-            items = {f"{name}[{k!r}]": v for k, v in pairs if isinstance(v, torch.optim.Optimizer)}
-        yield from (
-            (k, unwrap(v)) for k, v in items.items() if isinstance(v, torch.optim.Optimizer)
+        paths = [path for path, each in inners.items() if _tensor_count(each) or copies_kept(each)]
+    elif len(tensors_in(state)) < _tensor_count(owner, *inners.values()):
+        # Whatever its layout, a complete state has at least as many tensors as the optimizers.
+        paths = [path for path, each in inners.items() if _tensor_count(each)]
+    else:
+        paths = []
+    return [
+        Notice(
+            "inner-optimizer-not-saved",
+            f"{name}.{path} is an optimizer whose state {name}.state_dict() leaves out. "
+            f"Register it too, as in state={{'inner': {name}.{path}}}.",
         )
-
-
-def _tensor_count(*optimizers: object) -> int:
-    states = [state for each in optimizers for state in state_of(each).values()]
-    return len({id(tensor) for _, tensor in tensors_in(states)})
+        for path in paths
+    ]
 
 
 def state_of(optimizer: object) -> dict[object, object]:
@@ -66,27 +77,55 @@ def state_of(optimizer: object) -> dict[object, object]:
 def copies_kept(optimizer: object) -> int:
     """Estimate how many tensors like each parameter it keeps."""
     options = getattr(optimizer, "defaults", {})
-    return 2 * ("betas" in options) + sum(bool(options.get(k)) for k in ("momentum", "amsgrad"))
+    count = 2 if "betas" in options else 0
+    for option in ("momentum", "amsgrad"):
+        if options.get(option):
+            count += 1
+    return count
+
+
+@contextmanager
+def groups_kept(optimizer: Optimizer) -> Iterator[None]:
+    """Put loaded groups back into the old list and dicts, which other objects may share."""
+    before = []
+    for each in (optimizer, *inner_optimizers(optimizer)):
+        groups = vars(each).get("param_groups")
+        if groups is not None:
+            before.append((each, groups, list(groups)))
+    yield
+    for each, old_list, old_dicts in before:
+        loaded = [dict(group) for group in each.param_groups]
+        if len(loaded) != len(old_dicts):
+            continue
+        for group, values in zip(old_dicts, loaded, strict=True):
+            group.clear()
+            group.update(values)
+        old_list[:] = old_dicts
+        each.param_groups = old_list
+
+
+def _held_by(owner: object) -> Iterator[tuple[str, Optimizer]]:
+    """Yield the optimizers that are an object's attributes, or lie directly in such containers."""
+    for found in walk(getattr(owner, "__dict__", {}), _towards_optimizers):
+        if isinstance(found.value, Optimizer):
+            attribute, *keys = found.path
+            yield show_path(str(attribute), tuple(keys)), unwrap(found.value)
+
+
+def _towards_optimizers(found: Found) -> Members:
+    if found.depth == 0:
+        return items_of(found.value).items()
+    if found.key in ("state", "param_groups") or not isinstance(found.value, dict | list | tuple):
+        return ()
+    items = items_of(found.value).items()
+    return [(key, item) for key, item in items if isinstance(item, Optimizer)]
+
+
+def _tensor_count(*optimizers: object) -> int:
+    states = [state for each in optimizers for state in state_of(each).values()]
+    return len({id(tensor) for _, tensor in tensors_in(states)})
 
 
 def _is_torchs(optimizer: object, method: str) -> bool:
     found = getattr(getattr(optimizer, method, None), "__func__", None)
-    return found is getattr(torch.optim.Optimizer, method)
-
-
-@contextmanager
-def groups_kept(optimizer: object) -> Iterator[None]:
-    """Put loaded groups back into the old list and dicts, which other objects may share."""
-    held = [
-        (each, groups, list(groups))
-        for each in nested(optimizer)
-        if (groups := vars(each).get("param_groups")) is not None
-    ]
-    yield
-    for each, old, dicts in held:
-        if len(new := list(each.param_groups)) == len(dicts):
-            for group, values in zip(dicts, [*map(dict, new)], strict=True):
-                group.clear()
-                group.update(values)
-            old[:] = dicts
-            each.param_groups = old
+    return found is getattr(Optimizer, method)

@@ -7,7 +7,6 @@ import torch
 
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.huggingface.records import Description
-from ckptmgr.objects.internals import Versions
 from ckptmgr.serialization.plain import Note
 
 LOCAL: Final = "local"
@@ -53,8 +52,6 @@ ObjectMetadata = TypedDict(
         # A save or a load adds these, and no file has them.
         "by_name": bool,
         "branch": tuple[int, object],
-        "versions": Versions,
-        "supplied": set[str],
     },
     total=False,
 )

@@ -5,20 +5,30 @@ of bitsandbytes writes such keys itself, and then refuses them in a load.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ckptmgr.index.shards import PLAIN_TENSORS, is_plain_dense
-from ckptmgr.objects.loads import Mismatch
+from ckptmgr.objects.loads import Action, Mismatch
 from ckptmgr.serialization.plain import describe_subclass, is_wrapper_subclass, rebuild_subclass
 
 _DETAIL = "_extra_state"  # torch's name for a non-tensor entry, so other tools ignore it
 
 
-def flattened(state: Any) -> Any:
+class Unpacked(NamedTuple):
+    """A saved state dict, split into what `load_state_dict` can load and what it cannot."""
+
+    rest: dict[str, Any]
+    taken: set[str]
+    """The module's keys that `rest` lacks."""
+    fills: list[Action]
+    """They load what is not in `rest`."""
+
+
+def flattened(state: dict[str, Any]) -> dict[str, Any]:
     """Return a state dict with each tensor subclass taken apart."""
     if PLAIN_TENSORS.issuperset(map(type, state.values())):
         return state
@@ -26,9 +36,16 @@ def flattened(state: Any) -> Any:
     for key, tensor in state.items():
         if is_wrapper_subclass(tensor):
             del result[key]
-            inner = {f"{key}.{n}": getattr(tensor, n) for n in tensor.__tensor_flatten__()[0]}
-            result.update(flattened(inner) | {f"{key}.{_DETAIL}": describe_subclass(tensor)})
+            inner = {f"{key}.{name}": each for name, each in inner_tensors(tensor).items()}
+            result.update(flattened(inner))
+            result[f"{key}.{_DETAIL}"] = describe_subclass(tensor)
     return result
+
+
+def inner_tensors(subclass: Any) -> dict[str, torch.Tensor]:
+    """Return the tensors that a tensor subclass is made of."""
+    names, _ = subclass.__tensor_flatten__()
+    return {name: getattr(subclass, name) for name in names}
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
@@ -41,37 +58,24 @@ def has_any_shape(key: str) -> bool:
     return key.endswith(_DETAIL) or ".quant_state." in key
 
 
-def _quantization_keys(live: Mapping[str, object]) -> dict[str, list[str]]:
-    """Return the keys that say how each 4-bit weight is quantized, by that weight's key."""
-    states = {key: getattr(value, "quant_state", None) for key, value in live.items()}
-    return {
-        key: [own for name in state.as_dict(packed=True) if (own := f"{key}.{name}") in live]
-        for key, state in states.items()
-        if state is not None and hasattr(state, "from_dict")
-    }
-
-
-def take_packed(
-    live: Mapping[str, Any], saved: Any
-) -> tuple[Any, set[str], list[Callable[[], object]]]:
-    """Split off what `load_state_dict` cannot load.
-
-    `live` is not flattened, and `saved` is. Returns the rest of `saved`, the keys of `live` that
-    it now lacks, and the functions that load those.
-    """
-    rest, taken, loads = copy.copy(saved), set(), list[Callable[[], object]]()
-    for key, keys in _quantization_keys(live).items():
+def unpack(live: Mapping[str, Any], saved: dict[str, Any]) -> Unpacked:
+    """Split off what `load_state_dict` cannot load. `saved` is flattened, and `live` is not."""
+    rest = copy.copy(saved)
+    taken: set[str] = set()
+    fills: list[Action] = []
+    for key, tensor in live.items():
+        keys = _quantization_keys(key, live)
         if keys and all(each in rest for each in keys):
             values = {each.removeprefix(f"{key}."): rest.pop(each) for each in keys}
-            loads.append(partial(_requantize, live[key], values))
+            fills.append(partial(_requantize, tensor, values))
     for key, tensor in live.items():
         if is_wrapper_subclass(tensor) and flattened({key: tensor}).keys() <= rest.keys():
-            loads += _take_subclass(key, tensor, rest)
+            fills += _take_subclass(key, tensor, rest)
             taken.add(key)
         elif is_expanded(tensor) and getattr(rest.get(key), "shape", None) == tensor.shape:
-            loads.append(partial(fill, tensor, rest[key]))
+            fills.append(partial(fill, tensor, rest[key]))
             rest[key] = tensor  # copying a tensor to itself does nothing
-    return rest, taken, loads
+    return Unpacked(rest, taken, fills)
 
 
 def is_expanded(tensor: object) -> bool:
@@ -86,11 +90,20 @@ def fill(live: torch.Tensor, saved: torch.Tensor) -> None:
     if not is_expanded(live):
         live.detach().copy_(saved)
         return
-    once = tuple(slice(None if step else 1) for step in live.stride())
+    once = tuple(slice(None) if step else slice(1) for step in live.stride())
     if torch.equal(saved[once].expand_as(saved), saved):
         live.detach()[once].copy_(saved[once])
     else:
         live.data = saved.to(live, copy=True)
+
+
+def _quantization_keys(key: str, live: Mapping[str, object]) -> list[str]:
+    """Return the keys that say how a weight is quantized, if it is a 4-bit one."""
+    state = getattr(live[key], "quant_state", None)
+    if state is None or not hasattr(state, "from_dict"):
+        return []
+    keys = (f"{key}.{name}" for name in state.as_dict(packed=True))
+    return [each for each in keys if each in live]
 
 
 def _requantize(weight: Any, values: Mapping[str, torch.Tensor]) -> None:
@@ -99,24 +112,29 @@ def _requantize(weight: Any, values: Mapping[str, torch.Tensor]) -> None:
     vars(state).update(vars(state.from_dict(copies, weight.device)))
 
 
-def _take_subclass(key: str, live: Any, rest: dict[str, Any]) -> list[Callable[[], object]]:
-    inner = {name: getattr(live, name) for name in live.__tensor_flatten__()[0]}
-    loads: list[Callable[[], object]] = []
+def _take_subclass(key: str, live: torch.Tensor, rest: dict[str, Any]) -> list[Action]:
+    """Remove a subclass's keys from `rest`, and return the actions that load them."""
+    inner = inner_tensors(live)
+    fills: list[Action] = []
     for name, tensor in inner.items():
         if is_wrapper_subclass(tensor):
-            loads += _take_subclass(f"{key}.{name}", tensor, rest)
-        elif (value := rest.pop(f"{key}.{name}")).shape != tensor.shape or (
-            value.dtype != tensor.dtype and min(value.itemsize, tensor.itemsize) == 1
-        ):
+            fills += _take_subclass(f"{key}.{name}", tensor, rest)
+            continue
+        value = rest.pop(f"{key}.{name}")
+        is_recoded = value.dtype != tensor.dtype and min(value.itemsize, tensor.itemsize) == 1
+        if value.shape != tensor.shape or is_recoded:
             raise Mismatch(f"{key} is quantized in another way in the file")
-        else:
-            loads.append(partial(fill, tensor, value))
-    saved, here = rest.pop(f"{key}.{_DETAIL}"), describe_subclass(live)
-    if (saved["class"][1], saved["shape"]) != (here["class"][1], here["shape"]):
-        raise Mismatch(
-            f"{key} is a {saved['class'][1]} of {tuple(saved['shape'])} in the file, and a "
-            f"{here['class'][1]} of {tuple(here['shape'])} here"
-        )
+        fills.append(partial(fill, tensor, value))
+    saved = rest.pop(f"{key}.{_DETAIL}")
+    here = describe_subclass(live)
+    if _kind(saved) != _kind(here):
+        raise Mismatch(f"{key} is a {_kind(saved)} in the file, and a {_kind(here)} here")
     if repr(saved.get("context")) != repr(here.get("context")):  # such as a scale that is a float
-        loads.append(partial(vars(live).update, vars(rebuild_subclass(inner, saved, live))))
-    return loads
+        rebuilt = rebuild_subclass(inner, saved, live)
+        fills.append(partial(vars(live).update, vars(rebuilt)))
+    return fills
+
+
+def _kind(detail: Mapping[str, Any]) -> str:
+    _, class_name = detail["class"]
+    return f"{class_name} of {tuple(detail['shape'])}"

@@ -1,49 +1,34 @@
-"""The objects that a manager saves and restores, and which handler each gets."""
+"""The objects that a manager saves and restores, each with its handler."""
 
 import weakref
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.swa_utils import AveragedModel
-from torch.utils.data import DataLoader
 
-from ckptmgr import devices
 from ckptmgr.data.elastic import ElasticLoader
 from ckptmgr.distributed import is_distributed
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.index.paths import KeyPath, show_path
-from ckptmgr.index.shards import is_sharded
-from ckptmgr.logs import log
+from ckptmgr.logs import Notice, warn
 from ckptmgr.objects.args import record_args
 from ckptmgr.objects.deepspeed import check_engines
-from ckptmgr.objects.handlers.averages import (
-    AverageHandler,
-    ShadowsHandler,
-    average_in,
-    has_shadows,
-)
-from ckptmgr.objects.handlers.base import Handler
-from ckptmgr.objects.handlers.in_place import IN_PLACE_TYPES, Claims, InPlaceHandler, inside
-from ckptmgr.objects.handlers.loaders import LoaderHandler, stateful_loader_in
-from ckptmgr.objects.handlers.modules import ModuleHandler
-from ckptmgr.objects.handlers.objects import ScalerHandler, SchedulerHandler, StatefulHandler
-from ckptmgr.objects.handlers.optimizers import CustomOptimizerHandler, OptimizerHandler
-from ckptmgr.objects.handlers.rng import GENERATOR_TYPES, GeneratorHandler, GlobalRngHandler
-from ckptmgr.objects.handlers.sharded_optimizers import (
-    ShardedOptimizerHandler,
-    is_sharded_optimizer,
-)
-from ckptmgr.objects.inner_optimizers import has_own_load, left_out
+from ckptmgr.objects.handler import Handler, Peers, Registration
+from ckptmgr.objects.handlers import HANDLERS
+from ckptmgr.objects.handlers.containers import ContainerHandler
+from ckptmgr.objects.handlers.generators import GlobalStreamsHandler
 from ckptmgr.objects.internals import own_children
+from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Mismatch
-from ckptmgr.objects.metadata import ObjectMetadata
+from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.walk import contents, items_of
 from ckptmgr.objects.wrappers import unwrap
-from ckptmgr.serialization.plain import is_record, map_tensors, settings_of, to_plain
+from ckptmgr.serialization.plain import is_record, map_tensors, to_plain
 
 EXTRAS = "ckptmgr"
 RNG = "rng"
@@ -51,8 +36,18 @@ KEYWORDS = ("model", "optimizer", "scheduler", "scaler", "loss_balancer", "model
 FILE_KEYS = {"scheduler": "lr_scheduler"}
 RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", EXTRAS, RNG}
 
+_PLAIN_DATA = {dict, list, tuple, torch.Tensor, nn.Parameter, np.ndarray}
 
-class Registry:
+
+class _Container(NamedTuple):
+    """A registered container that holds objects, or may be given some."""
+
+    registration: Registration
+    paths: dict[str, KeyPath]
+    """The way to each object in it, by the object's name."""
+
+
+class Registry(Peers):
     """Handlers by name: `shared` are equal on all ranks, and `per_rank` are not.
 
     An object inside a container has a handler of its own, under a name such as `optimizer[0]`.
@@ -66,124 +61,119 @@ class Registry:
         args: object,
         always_stored: Collection[str] = (),
     ) -> None:
+        self.args = args
         self.always_stored = always_stored
         """The model's keys that `skip_frozen` must not leave out."""
-        self.claims = Claims()
-        # Weak, so that dropping a manager frees the objects at once. Left to the cycle collector,
-        # a GPU model lingers, and a loader waits seconds for each of its workers.
-        self._self: Registry = weakref.proxy(self)
         self.shared: dict[str, Handler] = {}
         self.per_rank: dict[str, Handler] = {}
+        self.handlers: Mapping[str, Handler] = ChainMap(self.per_rank, self.shared)
+        """Every handler, the shared ones first."""
         self.objects: dict[str, Any] = {}
         """What each handler is for, without its wrappers if it is no module."""
         self.initial_settings: dict[str, dict[str, object]] = {RNG: {}}
         """Each object's settings at the start of the run. A resume takes them from the file."""
-        self.paths: dict[str, tuple[str, KeyPath]] = {}
-        """For each object inside a container, that container's name and the way to it."""
-        self._containers: dict[str, tuple[object, dict[str, Handler]]] = {}
-        self._has_begun = self._is_checked = False
-        for name, value in keywords.items():
+        # Weak, so that dropping a manager frees the objects at once. Left to the cycle collector,
+        # a GPU model lingers, and a loader waits seconds for each of its workers.
+        self._peers: Peers = weakref.proxy(self)
+        self._containers: dict[str, _Container] = {}
+        self._registered_ids: Counter[int] = Counter()
+        self._inventory: Inventory | None = None
+        self._has_begun = False
+        self._has_checked_a_save = False
+
+        for keyword, value in keywords.items():
             if value is not None:
-                self._add(name, _joined(value) if name == "model" else value, self.shared)
-        self._register("state", state, self.shared)
-        self._register("rank_state", rank_state, self.per_rank)
-        self.rng = GlobalRngHandler(partial(Registry.device, self._self))
-        self.per_rank[RNG] = self.rng  # last: other loads may draw from it
-        self.args = args
+                given = _as_one_module(value) if keyword == "model" else value
+                self._add(Registration(keyword, given, keyword, self._peers))
+        self._add_each("state", state)
+        self._add_each("rank_state", rank_state)
+        streams = Registration(RNG, None, "rank_state", self._peers)
+        self.per_rank[RNG] = GlobalStreamsHandler(streams)
+
         if args is not None:
-            record_args(args)
-        for message in check_engines(self.objects):
+            record_args(args)  # refuse them now, not at the first save
+        for notice in check_engines(self.objects):
             if not is_distributed() or torch.distributed.get_rank() == 0:
-                log.warning("%s", message)
+                warn(*notice)
 
-    @property
-    def handlers(self) -> dict[str, Handler]:
-        """Every handler, in the order of loading."""
-        return self.shared | self.per_rank
+    def model(self) -> object:
+        return self.objects.get("model")
 
-    def shared_modules(self) -> dict[str, nn.Module]:
-        """Return the modules that are equal on all ranks, with their wrappers."""
-        return {n: h.module for n, h in self.shared.items() if isinstance(h, ModuleHandler)}
+    def is_registered(self, value: object) -> bool:
+        return self._registered_ids[id(value)] > 0
 
-    def names_in(self, name: str) -> list[str]:
-        """Return the names of the handlers for an object and for all that it holds."""
-        return [each for each in self.handlers if each == name or each.startswith(f"{name}[")]
+    def paths_in(self, container: str) -> Collection[KeyPath]:
+        if container not in self._containers:
+            return ()
+        return list(self._containers[container].paths.values())
 
-    def refresh(self, *, is_resume: bool = False) -> None:
-        """Before a save or resume, take in the objects that the script has put into containers."""
-        for name in self._containers:
-            self._add_contents(name)
-        # All that a script does before its first resume() is part of building the objects.
-        for handler in self.handlers.values() if is_resume and not self._has_begun else ():
-            handler.note_built()
-        self._has_begun = True
+    def inventory(self) -> Inventory:
+        return self._inventory or Inventory(list(self.handlers.values()))
 
-    def warnings(self, name: str, state: object, metadata: ObjectMetadata) -> list[str]:
-        """Return a warning for each thing that a checkpoint with this state cannot restore."""
-        handler = self.handlers[name]
-        found = handler.warnings(name, state, metadata)
-        if isinstance(handler, OptimizerHandler | StatefulHandler) and not (
-            isinstance(handler, SchedulerHandler | ShardedOptimizerHandler)
-        ):
-            found += [
-                f"{name}.{path} is an optimizer whose state {name}.state_dict() leaves out. "
-                f"Register it too, as in state={{'inner': {name}.{path}}}."
-                for path in left_out(self.objects[name], state, self.objects.values())
-            ]
-        return found
-
-    def check_first_save(
-        self, values: Mapping[str, object], metadata: Mapping[str, ObjectMetadata]
-    ) -> Iterator[str]:
-        """Yield the warnings for what was captured, unless an earlier save has been checked."""
-        is_first, self._is_checked = not self._is_checked, True
-        for name, state in values.items() if is_first else ():
-            yield from self.warnings(name, state, metadata[name])
-            try:
-                self.handlers[name].check(state)
-            except Mismatch as reason:
-                yield f"{name} is saved, but the next launch could not resume it: {reason}."
-
-    def held_parameters(self) -> set[str]:
-        """Return the names of the parameters that some optimizer holds."""
-        optimizers = (
-            h.optimizer for h in self.handlers.values() if isinstance(h, OptimizerHandler)
-        )
-        held = {
-            id(t) for each in optimizers for group in each.param_groups for t in group["params"]
-        }
-        return (
-            {name for name, tensor in self._parameters() if id(tensor) in held} if held else set()
-        )
-
-    def require_held(self, before: set[str], location: str) -> None:
-        """Raise if a load has replaced parameters that an optimizer held `before`."""
-        if lost := sorted(before - self.held_parameters()):
-            raise CheckpointError(
-                f"Loading {location} replaced {join_truncated(lost)}, so the optimizer no longer "
-                "trains it. Have the load copy into the parameter, and build the objects again."
-            )
-
-    def is_average(self, name: str) -> bool:
-        """Tell whether an object is a module that is a moving average of another."""
-        is_named = name.partition("[")[0] == "model_ema"
-        return isinstance(self.handlers[name], ModuleHandler if is_named else AverageHandler)
-
-    def is_sharded(self) -> bool:
-        """Tell whether this rank holds only a share of some module or optimizer."""
-        is_partial = any(handler.is_partial for handler in self.shared.values())
-        return is_partial or any(is_sharded(tensor) for _, tensor in self._parameters())
+    @contextmanager
+    def one_inventory(self) -> Iterator[None]:
+        outer = self._inventory
+        self._inventory = self.inventory()
+        try:
+            yield
+        finally:
+            self._inventory = outer
 
     def device(self) -> torch.device | None:
         """Return the accelerator that this process trains on, without starting one."""
-        return devices.in_use(tensor for _, tensor in self._parameters())
+        return self.inventory().device
 
-    def _parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        for name, handler in self.handlers.items():
-            if not self.is_average(name):
-                yield from ((f"{name}.{key}", tensor) for key, tensor in handler.parameters())
+    def shared_modules(self) -> dict[str, nn.Module]:
+        """Return the modules that are equal on all ranks, with their wrappers."""
+        modules = {name: handler.module for name, handler in self.shared.items()}
+        return {name: module for name, module in modules.items() if module is not None}
 
-    def _register(self, keyword: str, objects: object, into: dict[str, Handler]) -> None:
+    def is_average(self, name: str) -> bool:
+        """Tell whether an object is a module that is a moving average of another."""
+        return self.handlers[name].is_average
+
+    def places(self) -> Iterator[tuple[str, str, KeyPath]]:
+        """Yield the name of each object inside a container, the container's, and the way to it."""
+        for container, (_, paths) in self._containers.items():
+            for name, path in paths.items():
+                yield name, container, path
+
+    def names_under(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """Return, for each name, those of the handlers for that object and all that it holds."""
+        found: dict[str, list[str]] = {name: [] for name in names}
+        for name in self.handlers:
+            containers = [name[:at] for at, character in enumerate(name) if character == "["]
+            for each in (*containers, name):
+                if each in found:
+                    found[each].append(name)
+        return found
+
+    def refresh(self, *, is_resume: bool = False) -> None:
+        """Before a save or resume, take in the objects that the script has put into containers."""
+        for container in self._containers.values():
+            self._add_contents(container)
+        # All that a script does before its first resume() is part of building the objects.
+        if is_resume and not self._has_begun:
+            for handler in self.handlers.values():
+                handler.note_built()
+        self._has_begun = True
+
+    def check_first_save(self, captured: Mapping[str, Saved]) -> list[Notice]:
+        """Return the warnings for what was captured, unless an earlier save has been checked."""
+        if self._has_checked_a_save:
+            return []
+        self._has_checked_a_save = True
+        notices = []
+        for name, saved in captured.items():
+            notices += self.handlers[name].warnings(saved)
+            try:
+                self.handlers[name].check_resumable(saved.value)
+            except Mismatch as reason:
+                text = f"{name} is saved, but the next launch could not resume it: {reason}."
+                notices.append(Notice("not-resumable", text))
+        return notices
+
+    def _add_each(self, keyword: str, objects: object) -> None:
         if objects is None:
             return
         if not isinstance(objects, Mapping):
@@ -197,143 +187,143 @@ class Registry:
                     f"{keyword} cannot use the name {name!r}. Pick a string that is not in use and "
                     f"is none of {join_truncated(sorted(RESERVED), len(RESERVED))}."
                 )
-            self._add(name, value, into)
+            self._add(Registration(name, value, keyword, self._peers))
 
-    def _add(self, name: str, value: object, into: dict[str, Handler]) -> None:
-        is_container = isinstance(value, (*IN_PLACE_TYPES, tuple)) or is_record(value)
-        if name == "model" or not is_container or _is_stateful(value):
-            self._put(name, value, self._handler_for(name, value), into)
-            return
-        has_objects = any(inside(value, _needs_handler))
+    def _add(self, registration: Registration) -> None:
+        handler = _handler_for(registration)
+        if registration.name == "model" and (handler is None or handler.module is None):
+            kind = type(registration.bare).__name__
+            raise CheckpointError(f"model must be a torch.nn.Module, not a {kind}.")
+        if handler is not None:
+            self._put(registration, handler)
+        elif registration.is_data:
+            self._add_container(registration)
+        else:
+            raise _refusal(registration)
+
+    def _add_container(self, registration: Registration) -> None:
+        name = registration.name
+        value = registration.given
+        has_objects = bool(_objects_in(registration))
         if not has_objects and (name in KEYWORDS or isinstance(value, tuple)):
-            raise _refusal(name, value)
-        handler = InPlaceHandler(value, self.claims)
-        if not (name in KEYWORDS and _only_objects(value)):
-            self._put(name, value, handler, into)
+            raise _refusal(registration)
+        # A list of optimizers, say, has nothing to save but them.
+        if name not in KEYWORDS or not _holds_only_objects(registration, value):
+            self._put(registration, ContainerHandler(registration))
         # Other containers are assumed to stay plain data, and are not searched at every save.
         if has_objects or _has_vacancy(value):
-            self._containers[name] = value, into
-            self._add_contents(name)
-        if name in into:
-            to_plain(handler.capture(), name, {})  # refuse it now, not at the first save
+            self._containers[name] = _Container(registration, {})
+            self._add_contents(self._containers[name])
+        if name in self.handlers:
+            to_plain(self.handlers[name].capture(), name, {})  # refuse it now, not at a save
 
-    def _add_contents(self, container: str) -> None:
-        value, into = self._containers[container]
-        found = {show_path(container, p): (p, item) for p, item in inside(value, _needs_handler)}
-        for name in [name for name, (owner, _) in self.paths.items() if owner == container]:
-            if name not in found or unwrap(found[name][1]) is not unwrap(self.objects[name]):
-                del self.paths[name], self.objects[name]
-                (self.shared if name in self.shared else into).pop(name)
+    def _add_contents(self, container: _Container) -> None:
+        outer, paths = container
+        found = {show_path(outer.name, path): (path, item) for path, item in _objects_in(outer)}
+        for name in list(paths):
+            if name not in found or unwrap(found[name][1]) is not self.handlers[name].bare:
+                del paths[name]
+                self._remove(name)
         for name, (path, item) in found.items():
-            if name not in self.paths:
-                self._put(name, item, self._handler_for(name, item), into)
-                self.paths[name] = container, path
-        if isinstance(handler := into.get(container), InPlaceHandler):
-            handler.apart = [path for path, _ in found.values()]
+            if name in paths:
+                continue
+            registration = outer._replace(name=name, given=item, is_inside=True)
+            handler = _handler_for(registration)
+            assert handler is not None
+            self._put(registration, handler)
+            paths[name] = path
 
-    def _put(self, name: str, value: object, handler: Handler, into: dict[str, Handler]) -> None:
+    def _put(self, registration: Registration, handler: Handler) -> None:
+        name = registration.name
+        given = registration.given
         if name in self.objects:
             raise CheckpointError(f"Two objects have the name {name!r}. Rename one.")
         # An ElasticLoader's position is the same on every rank, so their number may change.
-        (self.shared if isinstance(value, ElasticLoader) else into)[name] = handler
-        self.objects[name] = value if isinstance(value, nn.Module) else unwrap(value)
-        self.initial_settings[name] = settings(handler)
+        if registration.keyword == "rank_state" and not isinstance(given, ElasticLoader):
+            self.per_rank[name] = handler
+        else:
+            self.shared[name] = handler
+        self.objects[name] = given if isinstance(given, nn.Module) else registration.bare
+        self._registered_ids[id(handler.bare)] += 1
+        self.initial_settings[name] = plain_settings(handler)
         handler.note_built()
 
-    def _handler_for(self, name: str, given: Any) -> Handler:
-        value, role, model = unwrap(given), name.partition("[")[0], self.objects.get("model")
-        if isinstance(value, AveragedModel):
-            return AverageHandler(value, "module")
-        is_average = role == "model_ema" or (not _is_stateful(value) and hasattr(value, "decay"))
-        if is_average and (attribute := average_in(value, model)):
-            return AverageHandler(value, attribute)
-        if isinstance(value, nn.Module):
-            return ModuleHandler(given)
-        if name == "model":
-            raise CheckpointError(f"model must be a torch.nn.Module, not a {type(value).__name__}.")
-        if isinstance(value, torch.optim.Optimizer) and hasattr(value, "param_groups"):
-            parameters = partial(Registry._parameters, self._self)
-            if is_sharded_optimizer(value):
-                return ShardedOptimizerHandler(value, parameters)
-            kind = CustomOptimizerHandler if has_own_load(value) else OptimizerHandler
-            return kind(value, parameters)
-        if stateful_loader_in(value) is not None:
-            return LoaderHandler(value)
-        if isinstance(value, DataLoader) and not getattr(value, "use_stateful_dataloader", True):
-            raise CheckpointError(
-                f"{name} cannot save its position. Give the Accelerator that prepares it "
-                "dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)."
-            )
-        if _is_stateful(value):
-            if has_shadows(value):
-                return ShadowsHandler(value, model)
-            if role == "scheduler" or isinstance(value, LRScheduler):
-                return SchedulerHandler(value)
-            if role == "scaler" or isinstance(value, torch.amp.GradScaler):
-                return ScalerHandler(value)
-            return StatefulHandler(value)
-        if isinstance(value, GENERATOR_TYPES) and name not in KEYWORDS:
-            return GeneratorHandler(value)
-        raise _refusal(name, value)
+    def _remove(self, name: str) -> None:
+        self._registered_ids[id(self.handlers[name].bare)] -= 1
+        del self.objects[name]
+        self.shared.pop(name, None)
+        self.per_rank.pop(name, None)
 
 
-def settings(handler: Handler) -> dict[str, object]:
+def plain_settings(handler: Handler) -> dict[str, object]:
     """Return a handler's settings as plain values that compare with `==`."""
     values = {}
     for key, value in handler.settings().items():
         try:
-            plain = to_plain(value, key)[0]
+            plain, _ = to_plain(value, key)
         except CheckpointError:  # the save reports it, with its whole path
             continue
         values[key] = map_tensors(plain, None, lambda tensor, _: tensor.tolist())
     return values
 
 
-def _is_stateful(value: object) -> bool:
-    # A dict may answer for any attribute, with a new item or a KeyError.
-    owner = type(value) if isinstance(value, Mapping) else value
-    methods = (getattr(owner, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
+def _handler_for(registration: Registration) -> Handler | None:
+    for kind in HANDLERS:
+        if kind.takes(registration):
+            return kind(registration)
+    return None
 
 
-def _needs_handler(value: object) -> bool:
-    """Tell whether a value inside a container is an object, and not data to be copied."""
-    if isinstance(value, (nn.Module, *GENERATOR_TYPES)):
-        return True
-    return _is_stateful(value) and not (isinstance(value, IN_PLACE_TYPES) or is_record(value))
+def _is_object(container: Registration, value: object) -> bool:
+    """Tell whether a value inside a container gets a handler, and is not data to be copied."""
+    if type(value) in _PLAIN_DATA:
+        return False
+    registration = container._replace(given=value, is_inside=True)
+    return any(kind.takes(registration) for kind in HANDLERS)
+
+
+def _objects_in(container: Registration) -> list[tuple[KeyPath, object]]:
+    return contents(container.given, partial(_is_object, container), enters_wanted=False)
+
+
+def _holds_only_objects(container: Registration, value: object) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return all(_holds_only_objects(container, item) for item in items_of(value).values())
+    return value is None or _is_object(container, value)
 
 
 def _has_vacancy(value: object) -> bool:
     """Tell whether a container is empty or holds a None, and so may be given an object later."""
-    items = settings_of(value) if is_record(value) else value
-    if not isinstance(items, MutableMapping | list):
+    items: Collection[object]
+    if isinstance(value, list):
+        items = value
+    elif isinstance(value, MutableMapping) or is_record(value):
+        items = items_of(value).values()
+    else:
         return False
-    values = items if isinstance(items, list) else items.values()
-    return not items or any(item is None for item in values)
+    return not items or any(item is None for item in items)
 
 
-def _only_objects(value: object) -> bool:
-    if isinstance(value, Mapping | list | tuple):
-        return all(map(_only_objects, value.values() if isinstance(value, Mapping) else value))
-    return value is None or _needs_handler(value)
-
-
-def _joined(value: object) -> Any:
+def _as_one_module(value: object) -> object:
     """Return a list or dict of modules as one module, with the keys that a `ModuleDict` has."""
     if not isinstance(value, Mapping | list | tuple) or not value:
         return value
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    children = {str(key): _joined(item) for key, item in items}
-    if not all(isinstance(child, nn.Module) for child in children.values()):
-        return value
     module = nn.Module()
-    own_children(module).update(children)
+    for key, item in items_of(value).items():
+        child = _as_one_module(item)
+        if not isinstance(child, nn.Module):
+            return value
+        own_children(module)[str(key)] = child
     return module
 
 
-def _refusal(name: str, value: object) -> CheckpointError:
-    kind = f"the class {value.__name__}" if isinstance(value, type) else None
-    kind = kind or f"a bare {type(value).__name__}"
+def _refusal(registration: Registration) -> CheckpointError:
+    name = registration.name
+    value = registration.bare
+    if isinstance(value, type):
+        kind = f"the class {value.__name__}"
+    else:
+        kind = f"a bare {type(value).__name__}"
     if name in KEYWORDS:
         return CheckpointError(
             f"{name} must be an object with state_dict and load_state_dict, or a list or dict of "

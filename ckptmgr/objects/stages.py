@@ -7,9 +7,7 @@ from typing import Any
 import xxhash
 
 from ckptmgr.distributed import Coordinator
-from ckptmgr.objects.handlers.base import Handler
-from ckptmgr.objects.handlers.modules import ModuleHandler
-from ckptmgr.objects.handlers.optimizers import OptimizerHandler
+from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.registry import Registry
 from ckptmgr.serialization.plain import Note
@@ -22,13 +20,8 @@ _PER_PARAMETER = ("params", "param_names")
 
 def members_of(registry: Registry) -> Members:
     """Return what this rank has of each shared object."""
-    members: Members = {name: [] for name in registry.shared}
-    for name, handler in registry.shared.items():
-        if isinstance(handler, ModuleHandler):
-            members[name] += handler.live_state()
-        elif isinstance(handler, OptimizerHandler):
-            members[name] += (each for group in handler.describe()["names"] for each in group)
-    return members
+    with registry.one_inventory():
+        return {name: handler.members() for name, handler in registry.shared.items()}
 
 
 def key_digests(members: Mapping[str, Iterable[object]]) -> dict[str, bytes]:

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from ckptmgr.index.shards import is_plain_dense
-from ckptmgr.objects.handlers.optimizers import OptimizerHandler
-from ckptmgr.objects.inner_optimizers import nested, state_of
+from ckptmgr.objects.inner_optimizers import state_of
 from ckptmgr.objects.internals import change_count
+from ckptmgr.objects.module_tree import all_parameters
 from ckptmgr.objects.registry import Registry
 
 Mark = tuple[object, ...]
@@ -37,40 +37,37 @@ class StepWatch:
     def has_moved(self) -> bool:
         """Tell whether training has taken a step since the last `note`."""
         now = [*self._read()]
+        if len(now) != len(self._noted):
+            return True
         # A tensor that has come from a device since then has values, and nothing to compare with.
-        return len(now) != len(self._noted) or any(
-            one[: len(other)] != other[: len(one)]
-            for one, other in zip(now, self._noted, strict=True)
-        )
+        pairs = zip(now, self._noted, strict=True)
+        return any(one[: len(other)] != other[: len(one)] for one, other in pairs)
 
     def _find(self) -> None:
         """Pair each optimizer with a few of its weights. Without any, the model's must do."""
-        registry, optimizers = self._registry, list[torch.optim.Optimizer]()
-        for name, handler in registry.handlers.items():
-            if isinstance(handler, OptimizerHandler):
-                optimizers.append(handler.stepping)
-            elif name.partition("[")[0] == "optimizer":  # a wrapper that is no `Optimizer`
-                optimizers += nested(registry.objects[name])[1:]
-        self._watched = [
-            (each, _ends([tensor for group in each.param_groups for tensor in group["params"]]))
-            for each in optimizers
-        ]
-        if not optimizers and "model" in registry.objects:
-            self._watched = [(None, _ends([*registry.objects["model"].parameters()]))]
-        self._names = {*registry.objects}
+        self._names = set(self._registry.objects)
+        self._watched = []
+        for handler in self._registry.handlers.values():
+            for optimizer in handler.stepped_optimizers():
+                weights = [each for group in optimizer.param_groups for each in group["params"]]
+                self._watched.append((optimizer, _ends(weights)))
+        model = self._registry.model()
+        if not self._watched and isinstance(model, nn.Module):
+            self._watched.append((None, _ends(all_parameters(model))))
 
     def _read(self) -> Iterator[Mark]:
         for optimizer, weights in self._watched:
-            if states := state_of(optimizer).values():
-                for state in (next(iter(states)), next(reversed(states))):
-                    if not isinstance(state, dict):
-                        yield _mark(state)
-                    elif "step" in state:
-                        yield _mark_count(state["step"])
-                    else:
-                        yield from map(_mark, state.values())
-            else:  # plain SGD counts nothing, so the weights must show it
+            states = state_of(optimizer).values()
+            if not states:  # plain SGD counts nothing, so the weights must show it
                 yield from map(_mark, weights)
+                continue
+            for state in (next(iter(states)), next(reversed(states))):
+                if not isinstance(state, dict):
+                    yield _mark(state)
+                elif "step" in state:
+                    yield _mark_count(state["step"])
+                else:
+                    yield from map(_mark, state.values())
 
 
 def _ends(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,8 +1,11 @@
 """Says where the tensors of a checkpoint are to go, before any of them has been read."""
 
+from collections.abc import Collection
+from typing import Any
+
 import torch
 
-from ckptmgr.index.shards import ShardedTensor, is_plain_dense
+from ckptmgr.index.shards import Shard, ShardedTensor, as_sharded, is_plain_dense, is_sharded
 from ckptmgr.serialization.lazy import LazyTensor
 
 
@@ -20,6 +23,11 @@ class Targets:
         """Live tensors, which are filled only once every rank has passed its checks."""
         self._bound: dict[int, LazyTensor] = {}
 
+    @property
+    def streamed(self) -> Collection[int]:
+        """The ids of the tensors in `late`."""
+        return self._bound.keys()
+
     def stream(self, saved: LazyTensor, live: torch.Tensor) -> torch.Tensor | LazyTensor:
         """Have `live` filled in place before the load, unless another saved tensor fills it."""
         if id(live) not in self._bound:
@@ -27,8 +35,17 @@ class Targets:
             self.late.setdefault(saved, []).append(live)
         return live if self._bound[id(live)] is saved else saved
 
-    def separate(self, saved: LazyTensor, target: torch.Tensor) -> torch.Tensor:
-        """Have a new tensor filled before `prepare`. If it is sharded, only its shards are read."""
+    def shards_like(self, saved: LazyTensor, live: Any) -> torch.Tensor | LazyTensor:
+        """If `live` is sharded, have only this rank's shards read, into a separate tensor."""
+        if not is_sharded(live):
+            return saved
+        if live.shape != saved.shape:  # `prepare` says so
+            return self.leave(saved)
+        shards = [
+            Shard(box, torch.empty(box.sizes, dtype=saved.dtype, device="cpu"))
+            for box, _ in as_sharded(live).shards
+        ]
+        target = ShardedTensor.of(saved.shape, saved.dtype, shards)
         self.early.setdefault(saved, []).append(target)
         return target
 

@@ -1,6 +1,6 @@
 """Sees through the wrappers that hold no state of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -10,6 +10,9 @@ from ckptmgr.objects.fsdp import WRAPPED
 from ckptmgr.objects.internals import own_children
 
 T = TypeVar("T")
+
+Parts = list[tuple[str, nn.Module]]
+"""The modules of a tree without their wrappers, each with the prefix of its bare keys."""
 
 # By name, because importing some of these classes takes seconds.
 _WRAPPED_ATTRIBUTE = {
@@ -30,18 +33,32 @@ def unwrap(value: T) -> T:
     """Return what lies inside any stack of data-parallel, compile and other such wrappers."""
     kind = type(value)
     if kind not in _wrapped_attribute_by_type:
-        found = (_WRAPPED_ATTRIBUTE.get(f"{c.__module__}.{c.__name__}") for c in kind.__mro__)
-        _wrapped_attribute_by_type[kind] = next(filter(None, found), None)
+        _wrapped_attribute_by_type[kind] = _wrapped_attribute(kind)
     attribute = _wrapped_attribute_by_type[kind]
-    return unwrap(getattr(value, attribute)) if attribute else value
+    if attribute is None:
+        return value
+    inner: T = getattr(value, attribute)
+    return unwrap(inner)
 
 
-def parts(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Return each module of a tree once, parents first, with the prefix of its bare keys."""
-    found, seen = [("", root := unwrap(module))], {id(root)}
-    for prefix, part in found:
+def is_stateful(value: object) -> bool:
+    """Tell whether an object has `state_dict` and `load_state_dict`."""
+    if isinstance(value, type):
+        return False
+    # A dict may answer for any attribute, with a new item or a KeyError.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def parts(module: nn.Module) -> Parts:
+    """Return each module of a tree once, parents first."""
+    root = unwrap(module)
+    found = [("", root)]
+    seen = {id(root)}
+    for prefix, part in found:  # it grows meanwhile
         for name, child in own_children(part).items():
-            if child is not None and id(inner := unwrap(child)) not in seen:
+            inner = unwrap(child)
+            if inner is not None and id(inner) not in seen:
                 seen.add(id(inner))
                 found.append((f"{prefix}{name}.", inner))
     return found
@@ -53,22 +70,24 @@ def bare(module: nn.Module) -> Iterator[nn.Module]:
 
     Editing keys instead would mistake a child that is really called `module`.
     """
-    root = unwrap(module)
-    swapped: list[tuple[dict[str, nn.Module | None], str, nn.Module]] = []
-    pending, seen = [root], {id(root)}
+    swapped: list[tuple[dict[str, nn.Module | None], str, nn.Module | None]] = []
     try:
-        while pending:
-            children = own_children(pending.pop())
+        for _, part in parts(module):
+            children = own_children(part)
             for name, child in list(children.items()):
-                if child is None:
-                    continue
-                if (inner := unwrap(child)) is not child:
+                inner = unwrap(child)
+                if inner is not child:
                     swapped.append((children, name, child))
                     children[name] = inner
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    pending.append(inner)
-        yield root
+        yield unwrap(module)
     finally:
         for children, name, child in swapped:
             children[name] = child
+
+
+def _wrapped_attribute(kind: type) -> str | None:
+    for each in kind.__mro__:
+        name = f"{each.__module__}.{each.__name__}"
+        if name in _WRAPPED_ATTRIBUTE:
+            return _WRAPPED_ATTRIBUTE[name]
+    return None

@@ -53,14 +53,15 @@ def _as_rank_had_it(registry: Registry, name: str, saved: Saved, own: RankState)
     if changes is None:
         return saved
     changed = _with_changes(saved, changes)
+    module = registry.shared[name].module
     if "names" in saved.metadata:
         live = registry.shared[name].describe()
         if live.get("class") != saved.metadata.get("class"):
             return None
         had, stored, needed = map(_parameter_names, (changed.metadata, saved.metadata, live))
-    elif name in registry.shared_modules():
+    elif module is not None:
         had, stored = map(_module_keys, (changed, saved))
-        needed = set(live_state(registry.shared_modules()[name]))
+        needed = set(live_state(module))
     else:
         return changed
     return changed if needed & stored <= had else None

@@ -10,7 +10,7 @@ from ckptmgr import devices
 from ckptmgr.index.digests import digests
 from ckptmgr.index.shards import is_plain_dense
 from ckptmgr.index.tensors import tie_of, why_unsavable
-from ckptmgr.objects.handlers.averages import SHADOWS, has_shadows
+from ckptmgr.objects.averages import SHADOWS, has_shadows
 from ckptmgr.objects.inner_optimizers import state_of
 from ckptmgr.objects.internals import own_tensors
 from ckptmgr.objects.module_tree import named_tensors

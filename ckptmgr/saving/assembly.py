@@ -95,11 +95,7 @@ class Assembler:
             capture = Capture(self._registry, coordinator.rank)
             self._frozen.leave_out(capture)
             frozen = self._frozen.survey(phase, capture)
-            notices = (
-                [Notice("will-not-resume", t) for t in capture.warnings()]
-                if coordinator.rank == 0
-                else []
-            )
+            notices = capture.warnings() if coordinator.rank == 0 else []
             surveyed = self._survey(phase, capture, layout)
         if self._frozen.record(frozen):
             with coordinator.phase("capture again") as phase:

@@ -16,7 +16,7 @@ from ckptmgr.catalog.listing import ranking_for, scores_beside
 from ckptmgr.config.policy import Keep, ranked
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, join_truncated
 from ckptmgr.formats import open_checkpoint
-from ckptmgr.logs import log
+from ckptmgr.logs import log, warn
 from ckptmgr.serialization.lazy import is_tensor, read_each
 from ckptmgr.storage import Location, open_folder
 from ckptmgr.weights.finding import bare_weights
@@ -128,8 +128,10 @@ def _choose(
     if not order:
         lack = f"no checkpoint has a score for {rule.metric!r}" if given else "sources is empty"
         raise NotFoundError(f"There is nothing to average: {lack}.")
-    if len(order) < (wanted := rule.last or rule.best or 0):
-        log.warning("Averaging the %d checkpoints that there are, not %d.", len(order), wanted)
+    wanted = rule.last or rule.best or 0
+    if len(order) < wanted:
+        text = f"Averaging the {len(order)} checkpoints that there are, not {wanted}."
+        warn("fewer-checkpoints", text)
     return order
 
 

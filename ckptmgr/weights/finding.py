@@ -11,15 +11,18 @@ from ckptmgr.formats import CheckpointReader, keys
 from ckptmgr.formats.contents import contents_of
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.formats.recognizing import by_shape, is_weights, without_count
-from ckptmgr.logs import log
-from ckptmgr.objects.handlers.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
-from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.frozen.checking import incomplete_warnings
+from ckptmgr.logs import warn
+from ckptmgr.objects.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import is_tensor
 
 _STATS = ("running_mean", "running_var", "num_batches_tracked")
+
+_Data = Mapping[Any, Any]
+"""A checkpoint's entries, under our keys."""
 
 
 class Weights(NamedTuple):
@@ -37,24 +40,17 @@ def find_weights(
 ) -> Weights:
     """Return the model's weights or their average. `prefix` may name another entry instead."""
     data = contents_of(source).data
-    if use_ema and (average := _average(source, data)):
-        return average
     entries = [key for key, value in data.items() if isinstance(key, str) and is_weights(value)]
-    key = "model_ema" if use_ema else "model"
-    main = keys.unwrapped(data[key]) if key in entries else {}
-    entry = (prefix or "").partition(".")[0]
-    if prefix and entry in entries and not use_ema and not keys.under(main, prefix):
-        inside = keys.unwrapped(data[entry])
-        return Weights({f"{entry}.{new}": data[entry][old] for old, new in inside.items()}, {})
-    if key not in entries and len(found := by_shape(data, key, (), module)) == 1:
-        name, values = found.popitem()
-        if is_weights(values):
-            return Weights(values, (data.get(EXTRAS) or {}).get("about", {}).get(name, {}))
-    if key not in entries and len({id(data[each]) for each in entries}) == 1 and not use_ema:
-        key = entries[0]
-    if key in entries:
-        values = data[key] if key == "model" else without_count(data[key])[0]
-        return Weights(values, (data.get(EXTRAS) or {}).get("about", {}).get(key, {}))
+    if use_ema:
+        found = _average(source, data) or _entry(data, entries, "model_ema", module)
+    else:
+        found = (
+            _entry_at(data, entries, prefix)
+            or _entry(data, entries, "model", module)
+            or _only_entry(data, entries)
+        )
+    if found is not None:
+        return found
     if use_ema:
         problem = f"has no EMA weights. It has {join_truncated(data, 12)}. Leave out use_ema."
     elif entries:
@@ -72,25 +68,24 @@ def bare_weights(
 ) -> dict[str, object]:
     """Return a checkpoint's weights as lazy tensors, under the bare model's keys."""
     values, about = find_weights(source, use_ema, prefix)
-    if local := about.get(LOCAL):
-        log.warning("%s", only_rank_0s(source.location, local))
-    if frozen := about.get("frozen"):
-        log.warning(
-            "%s lacks the %d tensors that skip_frozen left out.", source.location, len(frozen)
-        )
-    return {
-        new: values[old]
-        for old, new in keys.selected(keys.unwrapped(values), prefix, source.location).items()
-    }
+    if about.get(LOCAL):
+        warn("rank-0-weights", only_rank_0s(source.location, about[LOCAL]))
+    for notice in incomplete_warnings(source.location, about):
+        warn(*notice)
+    names = keys.selected(keys.unwrapped(values), prefix, source.location)
+    return {new: values[old] for old, new in names.items()}
 
 
 def cast(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return a tensor in another dtype, unless that would make a weight infinite."""
-    if dtype != tensor.dtype and tensor.numel():
-        most, own_most = torch.finfo(dtype).max, torch.finfo(tensor.dtype).max
-        largest = tensor.to_dense().nan_to_num(0, 0, 0).abs_().max() if most < own_most else 0
+    if dtype == tensor.dtype or not tensor.numel():
+        return tensor.to(dtype)
+    limit = torch.finfo(dtype).max
+    own_limit = torch.finfo(tensor.dtype).max
+    if limit < own_limit:
+        largest = float(tensor.detach().to_dense().nan_to_num(0, 0, 0).abs_().max())
         # A mask that holds its dtype's lowest number stands for infinity, and may become it.
-        if most < float(largest) < own_most:
+        if limit < largest < own_limit:
             raise MismatchError(
                 f"Cannot cast {key!r} to {dtype}: it holds {largest:g}, which is out of range. "
                 "Use a wider dtype, such as torch.bfloat16."
@@ -98,25 +93,63 @@ def cast(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype)
 
 
-def handler_for(model: object) -> ModuleHandler:
-    """Return the handler of a module, or of the weights that an EMA wrapper has."""
-    module: object = copy_in(model, None, is_sure=not isinstance(model, nn.Module))
-    module = model if module is None else module
-    if not isinstance(module, nn.Module):
-        advice = " A list has no keys, so load the model before it is built." * has_shadows(model)
-        raise CheckpointError(
-            "Expected a torch.nn.Module or an EMA wrapper first, got a "
-            f"{type(model).__name__}.{advice}"
-        )
-    return ModuleHandler(module)
+def module_of(model: object) -> nn.Module:
+    """Return a module as it is, or the weights that an EMA wrapper has."""
+    inner = copy_in(model, None, is_sure=not isinstance(model, nn.Module))
+    if inner is not None:
+        return inner
+    if isinstance(model, nn.Module):
+        return model
+    message = f"Expected a torch.nn.Module or an EMA wrapper first, got a {type(model).__name__}."
+    if has_shadows(model):
+        message += " A list has no keys, so load the model before it is built."
+    raise CheckpointError(message)
 
 
-def _average(source: CheckpointReader, data: Mapping[object, Any]) -> Weights | None:
+def _about(data: _Data) -> Mapping[str, ObjectMetadata]:
+    about: Mapping[str, ObjectMetadata] = (data.get(EXTRAS) or {}).get("about", {})
+    return about
+
+
+def _entry_at(data: _Data, entries: list[str], prefix: str | None) -> Weights | None:
+    """Return the entry that `prefix` begins with, unless the model has keys under that prefix."""
+    if not prefix:
+        return None
+    entry = prefix.partition(".")[0]
+    model = keys.unwrapped(data["model"]) if "model" in entries else {}
+    if entry not in entries or keys.under(model, prefix):
+        return None
+    inside = keys.unwrapped(data[entry])
+    return Weights({f"{entry}.{new}": data[entry][old] for old, new in inside.items()}, {})
+
+
+def _entry(data: _Data, entries: list[str], key: str, module: nn.Module | None) -> Weights | None:
+    """Return the entry with this key, or else the only one that looks like it."""
+    if key in entries:
+        return _weights_under(data, key)
+    found = by_shape(data, key, (), module)
+    if len(found) != 1:
+        return None
+    name, values = found.popitem()
+    return Weights(values, _about(data).get(name, {})) if is_weights(values) else None
+
+
+def _only_entry(data: _Data, entries: list[str]) -> Weights | None:
+    is_one = len({id(data[key]) for key in entries}) == 1  # it may have several names
+    return _weights_under(data, entries[0]) if is_one else None
+
+
+def _weights_under(data: _Data, key: str) -> Weights:
+    values = data[key]
+    if key != "model":
+        values, _ = without_count(values)
+    return Weights(values, _about(data).get(key, {}))
+
+
+def _average(source: CheckpointReader, data: _Data) -> Weights | None:
     """Return a checkpoint's one moving average, under the model's keys."""
-    about = (data.get(EXTRAS) or {}).get("about", {})
-    found = {"model_ema": data["model_ema"]} if data.get("model_ema") else {}
-    found = found or {name: data[name] for name in about if "counters" in about[name]}
-    found = found or by_shape(data, "model_ema", (), None)
+    about = _about(data)
+    found = _averages_in(data)
     if len(found) != 1:
         return None
     name, state = found.popitem()
@@ -129,18 +162,31 @@ def _average(source: CheckpointReader, data: Mapping[object, Any]) -> Weights | 
                 f"The average in {source.location} is a list, and its shapes do not show which of "
                 "the model's weights each entry is. Resume it with a manager, and save it again."
             )
-        averaged = {key: t for t, keys in zip(shadows, names, strict=True) for key in keys}
-        return Weights({**model, **averaged}, about.get("model", {}))
+        values = dict(model)
+        for tensor, tied_keys in zip(shadows, names, strict=True):
+            values.update(dict.fromkeys(tied_keys, tensor))
+        return Weights(values, about.get("model", {}))
     if not is_weights(state):
         return None
     inner = keys.under(keys.unwrapped(state), COPY)
     if inner and not keys.under(keys.unwrapped(model), COPY):
         return Weights({new: state[old] for old, new in inner.items()}, {})
-    return Weights(without_count(state)[0], about.get(name, {}))
+    weights, _ = without_count(state)
+    return Weights(weights, about.get(name, {}))
+
+
+def _averages_in(data: _Data) -> dict[str, Any]:
+    """Return the entries that may be an average, by the best evidence that there is."""
+    if data.get("model_ema"):
+        return {"model_ema": data["model_ema"]}
+    counted = {name: data[name] for name, about in _about(data).items() if "counters" in about}
+    return counted or by_shape(data, "model_ema", (), None)
 
 
 def _guess_names(shadows: list[Any], model: Mapping[str, Any]) -> list[list[str]] | None:
     """Match a list of parameters by shape with a state dict, which also has buffers."""
     names = [key for key, value in model.items() if is_tensor(value) and not key.endswith(_STATS)]
     places = only_match([tensor.shape for tensor in shadows], [model[key].shape for key in names])
-    return None if places is None else [[names[place]] for place in places]
+    if places is None:
+        return None
+    return [[names[place]] for place in places]

@@ -17,11 +17,12 @@ from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.safetensors import CODES, header_for
 from ckptmgr.index.tensors import compact_on_host, tie_of, why_unsavable
 from ckptmgr.objects.args import record_args
+from ckptmgr.objects.module_state import captured_state
 from ckptmgr.progress import progress
 from ckptmgr.serialization.lazy import read
 from ckptmgr.storage import Location, open_parent
 from ckptmgr.threads import Task, run_parallel
-from ckptmgr.weights.finding import cast, handler_for
+from ckptmgr.weights.finding import cast, module_of
 
 _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
 
@@ -72,7 +73,7 @@ def save_safetensors(
     """
     if dtype is not None and not (dtype in CODES and dtype.is_floating_point):
         raise CheckpointError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
-    state = weights if isinstance(weights, Mapping) else handler_for(weights).capture()
+    state = weights if isinstance(weights, Mapping) else captured_state(module_of(weights))
     tensors, ties = _untie(state)
     dtypes = {k: dtype if dtype and t.is_floating_point() else t.dtype for k, t in tensors.items()}
     order = sorted(tensors, key=lambda key: -dtypes[key].itemsize)  # so that each is aligned

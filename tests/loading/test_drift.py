@@ -4,12 +4,18 @@ import torch
 
 from ckptmgr import CheckpointManager
 from ckptmgr.loading import resume
+from tests.helpers import codes
 
 
 def report(root, caplog, before, after):
     CheckpointManager(root, args=before).save(0)
     CheckpointManager(root, args=after).resume()
-    return [message.partition("have changed: ")[2] for message in caplog.messages]
+    assert set(codes(caplog)) <= {"changed-since-save"}
+    return [changes_in(message) for message in caplog.messages]
+
+
+def changes_in(message):
+    return message.partition("have changed: ")[2].removesuffix(" [changed-since-save]")
 
 
 def test_changed_added_and_removed_args_are_named(tmp_path, caplog):
@@ -40,4 +46,4 @@ def test_a_library_version_is_named(tmp_path, caplog, monkeypatch):
 def test_the_namespace_of_another_writer_is_compared(tmp_path, caplog):
     torch.save({"epoch": 0, "args": Namespace(lr=1, rank=0)}, tmp_path / "checkpoint-0.pth")
     CheckpointManager(tmp_path, args=Namespace(lr=2, rank=1)).resume(skip=["rng"])
-    assert caplog.messages[-1].endswith("have changed: args.lr was 1 and is 2.")
+    assert changes_in(caplog.messages[-1]) == "args.lr was 1 and is 2."

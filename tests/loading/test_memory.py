@@ -127,7 +127,7 @@ def test_a_failed_second_read_never_falls_back_and_blocks_saves_until_a_resume(
     tmp_path, saved, no_room, monkeypatch, fault, error
 ):
     position = data_start(tmp_path / "checkpoint-1.pth", "data/0") + 20_000
-    read, begin = local._Reader.read_into, Restore.begin
+    read, check = local._Reader.read_into, Restore.check
 
     def failing(self, view, offset):
         read(self, view, offset)
@@ -136,14 +136,15 @@ def test_a_failed_second_read_never_falls_back_and_blocks_saves_until_a_resume(
                 raise StorageError("gone", errno.EIO) if fault == "outage" else KeyboardInterrupt
             view[position - offset] ^= 1
 
-    def failing_after_the_checks(self, found):
-        begin(self, found)
+    def failing_after_the_checks(*arguments):
+        checked = check(*arguments)
         patch.setattr(local._Reader, "read_into", failing)
+        return checked
 
     training = Training(seed=1, width=2000)
     manager = training.manager(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(Restore, "begin", failing_after_the_checks)
+        patch.setattr(Restore, "check", failing_after_the_checks)
         with pytest.raises(error, match=None if fault == "ctrl-c" else "partly restored"):
             manager.resume()
     for call in (lambda: manager.save(2), manager.finish):

@@ -3,8 +3,8 @@ import torch
 
 from ckptmgr import CheckpointConfig
 from ckptmgr.index.boxes import Box
+from ckptmgr.index.digests import digests as digests_on_device
 from ckptmgr.index.shards import Shard, ShardedTensor
-from ckptmgr.index.tensors import checksums
 from ckptmgr.objects import digests
 
 DTYPES = [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
@@ -58,7 +58,7 @@ def test_the_digests_that_files_hold_never_change():
 
 def test_a_replica_with_a_stride_has_the_checksum_of_its_values():
     strided = torch.rand(10_000)[::2]
-    assert checksums([strided]) == checksums([strided.clone()])
+    assert digests_on_device([strided]) == digests_on_device([strided.clone()])
 
 
 @pytest.mark.parametrize(("given", "meant"), [("ALL", "all"), ("true", True), ("0", False)])

@@ -69,7 +69,7 @@ def test_a_rank_that_is_leaving_does_not_wait_out_the_timeout(tmp_path):
 def test_a_resume_whose_checkpoint_is_pruned_under_it_takes_the_newer_one(tmp_path, monkeypatch):
     trainer, opening = (
         write_run(tmp_path, [700], keep=Keep(last=1)),
-        ckptmgr.loading.resume.open_checkpoint,
+        ckptmgr.loading.opening.open_checkpoint,
     )
 
     def after_a_prune(*given, **keywords):
@@ -77,7 +77,7 @@ def test_a_resume_whose_checkpoint_is_pruned_under_it_takes_the_newer_one(tmp_pa
         trainer.save(701)
         return opening(*given, **keywords)
 
-    monkeypatch.setattr("ckptmgr.loading.resume.open_checkpoint", after_a_prune)
+    monkeypatch.setattr("ckptmgr.loading.opening.open_checkpoint", after_a_prune)
     assert counting(tmp_path)[0].resume() == 702
 
 

@@ -19,7 +19,7 @@ from ckptmgr.integrations.transformers.progress import (
     host_streams,
     set_host_streams,
 )
-from ckptmgr.loading.choice import ResumeSource
+from ckptmgr.loading.request import ResumeSource
 from ckptmgr.logs import warn
 
 METHODS = {

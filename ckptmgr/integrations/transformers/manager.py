@@ -18,7 +18,7 @@ from ckptmgr.errors import CheckpointError, ConflictError, WorldSizeError
 from ckptmgr.integrations.transformers.base_model import keys_outside_base
 from ckptmgr.integrations.transformers.processor import processor_files
 from ckptmgr.integrations.transformers.progress import Progress, RankProgress
-from ckptmgr.loading.choice import ResumeSource
+from ckptmgr.loading.request import ResumeSource
 from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.secrets import mask_urls

@@ -1,0 +1,148 @@
+"""Opens a candidate on the rank that can reach it, and tells every rank what it holds."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ckptmgr.catalog import names
+from ckptmgr.catalog.listing import CatalogEntry
+from ckptmgr.errors import CheckpointError, MismatchError
+from ckptmgr.formats import CheckpointReader, open_checkpoint
+from ckptmgr.loading.fetch import Access, gain_access
+from ckptmgr.loading.foreign import Translation, translate
+from ckptmgr.loading.listing import Candidate
+from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.selection import Elsewhere, RankStates, for_rank
+from ckptmgr.objects import stages
+from ckptmgr.objects.metadata import RankState
+from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.serialization.lazy import read
+from ckptmgr.serialization.unpickling import untrusted
+
+
+class Opened(NamedTuple):
+    """A checkpoint as one rank knows it before any tensor has been read."""
+
+    candidate: Candidate
+    file: CatalogEntry
+    number: int
+    data: Mapping[str, Any]
+    """Its dict without the per-rank state."""
+    translation: Translation | None
+    """Only another tool's checkpoint has one."""
+    ranks: RankStates
+    elsewhere: Elsewhere
+    access: Access
+    device: torch.device | None
+    """The accelerator that this rank trains on."""
+
+
+class _ForAll(NamedTuple):
+    """What the rank that has opened a checkpoint sends to every rank."""
+
+    file: CatalogEntry
+    number: int
+    data: dict[str, Any]
+    translation: Translation | None
+
+
+def open_candidate(
+    run: Run, request: ResumeRequest, candidate: Candidate, files: ExitStack
+) -> Opened:
+    """Open a checkpoint, which stays open until `files` is closed."""
+    coordinator = run.coordinator
+    opener = candidate.home.rank
+    for_all = None
+    rank_states = None
+    access = Access()
+    with coordinator.phase("open") as phase:
+        device = run.registry.device()
+        if coordinator.rank == opener:
+            options = run.folders.options_for(candidate.location)
+            opening = open_checkpoint(candidate.location, options, trust=request.trust, newest=True)
+            reader = files.enter_context(opening)
+            for_all = _describe(run, request, candidate, reader)
+            data, access = _for_all_ranks(for_all.data, reader.size, device)
+            rank_states = data[EXTRAS].pop("ranks", [])
+            for_all = for_all._replace(data=data)
+        shared = phase.broadcast(for_all, opener)
+        own = phase.scatter(rank_states, partial(_deal_states, opener, coordinator.size))
+        members = stages.members_of(run.registry) if coordinator.size > 1 else {}
+        has_stages = phase.reduce(stages.key_digests(members), stages.differ)
+    elsewhere = stages.held_elsewhere(coordinator, run.registry) if has_stages.value else {}
+    file, number, data, translation = shared.value
+    return Opened(candidate, file, number, data, translation, own.value, elsewhere, access, device)
+
+
+def widest_access(run: Run, opened: Opened, files: ExitStack) -> Access:
+    """If all ranks are to read, open the checkpoint here too. A rank that cannot is sent values."""
+    file = opened.file
+    is_opener = run.coordinator.rank == opened.candidate.home.rank
+    do_all_read = bool(file.shards) or run.config.write_on == "all"
+    if is_opener or opened.translation is not None or not do_all_read:
+        return opened.access
+    with suppress(CheckpointError):
+        reader = files.enter_context(open_checkpoint(file.path, run.folders.options_for(file.path)))
+        if reader.write_id == file.write_id:
+            _, access = _for_all_ranks(reader.tree, reader.size, opened.device)
+            return access
+    return opened.access
+
+
+def _describe(
+    run: Run, request: ResumeRequest, candidate: Candidate, reader: CheckpointReader
+) -> _ForAll:
+    metadata = reader.metadata
+    name = reader.location.rstrip("/").rpartition("/")[2]
+    size = reader.size
+    if metadata is not None:
+        size -= sum(metadata.shards.values())
+    file = CatalogEntry(name, reader.location, size, reader.write_id, metadata)
+    data = reader.tree
+    translation = None
+    if metadata is None or metadata.number is None:  # no manager wrote it
+        is_numbered = not candidate.is_outside and names.number_of(name) is not None
+        data, translation = translate(run.registry, request, reader, is_numbered)
+    elif reader.unknown:
+        raise CheckpointError(untrusted(reader.location, reader.unknown))
+    elif request.start is not None and candidate.is_outside:
+        data = {**data, "epoch": request.start - 1}
+    return _ForAll(file, _number_in(data, file, candidate), data, translation)
+
+
+def _for_all_ranks(
+    data: Mapping[str, object], size: int, device: torch.device | None
+) -> tuple[dict[str, Any], Access]:
+    """Return a checkpoint's dict in a form that all ranks can use. Its `args` are read now."""
+    state = {key: value for key, value in data.items() if key != "args"}
+    tree, access = gain_access(state, size, device)
+    if "args" in data:
+        tree["args"] = read(data["args"])
+    tree[EXTRAS] = dict(tree.get(EXTRAS) or {})
+    return tree, access
+
+
+def _deal_states(
+    opener: int, world_size: int, posted: dict[int, list[RankState]]
+) -> list[RankStates]:
+    return [for_rank(posted[opener], rank, world_size) for rank in range(world_size)]
+
+
+def _number_in(data: object, file: CatalogEntry, candidate: Candidate) -> int:
+    """Return a file's N."""
+    in_name = names.number_of(file.name)
+    number = data.get("epoch", in_name) if isinstance(data, Mapping) else None
+    if type(number) is not int:
+        raise MismatchError(
+            f"Cannot resume {file.path}: it has no whole number under 'epoch'. To begin a new run "
+            "from its weights, pass it as init_from=, or to load_weights."
+        )
+    if not candidate.is_outside and in_name not in (None, number):
+        raise MismatchError(
+            f"{file.path} holds epoch {number}, not {in_name}. Rename it to "
+            f"{names.file_name(number)}, or move it out of the folder."
+        )
+    return number

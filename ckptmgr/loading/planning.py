@@ -1,0 +1,101 @@
+"""The phase of a resume that decides what each rank loads, and who reads it."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+from ckptmgr.errors import MismatchError, join_truncated
+from ckptmgr.frozen.checking import ShardedDigests, hash_shards
+from ckptmgr.loading.adoption import Adoption, resumed_run
+from ckptmgr.loading.average_starts import Average, plan_starts
+from ckptmgr.loading.choice import Choice
+from ckptmgr.loading.foreign_keys import respell
+from ckptmgr.loading.misfits import Misfits
+from ckptmgr.loading.opening import Opened, widest_access
+from ckptmgr.loading.outcome import Before, note_before
+from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.restore import Planned, Restore
+from ckptmgr.loading.selection import Offer, Selection, select
+from ckptmgr.logs import Notice
+
+
+class ResumePlan(NamedTuple):
+    """All that a resume will do with one checkpoint, unless that proves damaged or does not fit."""
+
+    restore: Restore
+    planned: Planned
+    frozen: ShardedDigests
+    averages: list[Average]
+    """Those that the checkpoint lacks, and that start from their models' loaded weights."""
+    before: Before
+    adoption: Adoption
+    left_out: list[str]
+    warnings: list[Notice]
+
+
+def plan_resume(
+    run: Run, request: ResumeRequest, choice: Choice | None, opened: Opened, files: ExitStack
+) -> ResumePlan:
+    """Plan to load an opened checkpoint. Only rank 0 has the `choice` that led to it."""
+    registry = run.registry
+    restore = Restore(
+        coordinator=run.coordinator,
+        handlers=registry.handlers,
+        location=opened.file.path,
+        refusal=partial(_refusal, request, opened.file.path),
+        device=opened.device,
+        opener=opened.candidate.home.rank,
+        peers=registry,
+    )
+    with run.coordinator.phase("plan", has_collectives=True) as phase, registry.one_inventory():
+        access = widest_access(run, opened, files)
+        selection = _select(run, request, opened)
+        values = selection.values
+        starts = plan_starts(registry, values, request.skip)
+        before = note_before(registry, values, starts.averages)
+        planned = restore.plan(phase, access, values, misfits=starts.misfits)
+        modules = {name: registry.handlers[name].module for name in values}
+        frozen = hash_shards(phase, modules, {name: each.metadata for name, each in values.items()})
+        adoption = phase.broadcast(None if choice is None else _adoption(run, choice, opened))
+        left_out = phase.broadcast(selection.left_out)
+    return ResumePlan(
+        restore=restore,
+        planned=planned,
+        frozen=frozen.value,
+        averages=list(starts.averages.values()),
+        before=before,
+        adoption=adoption.value,
+        left_out=left_out.value,
+        warnings=selection.warnings,
+    )
+
+
+def _select(run: Run, request: ResumeRequest, opened: Opened) -> Selection:
+    location = opened.file.path
+    translation = opened.translation
+    if translation is None:
+        offer = Offer(location, opened.data, opened.ranks)
+        return select(run.registry, request, offer, opened.elsewhere)
+    respelled = respell(run.registry, request, location, opened.data, translation)
+    offer = Offer(location, respelled.data, opened.ranks, translation.never_saved)
+    values, warnings, left_out = select(run.registry, request, offer, opened.elsewhere)
+    warnings = [*translation.warnings, *respelled.warnings, *warnings]
+    return Selection(values, warnings, [*left_out, *translation.dropped])
+
+
+def _adoption(run: Run, choice: Choice, opened: Opened) -> Adoption:
+    ranking = run.config.ranking
+    return resumed_run(run.folders, ranking, choice, opened.candidate, opened.file, opened.number)
+
+
+def _refusal(request: ResumeRequest, location: str, misfits: Misfits) -> MismatchError:
+    name, *others = misfits
+    also = f" {join_truncated(others)} cannot be loaded either." if others else ""
+    if "model" in misfits:  # to skip it would be to go on from N with random weights
+        advice = "begin a new run from the weights that do fit, with init_from="
+    else:
+        advice = f"call {request.call_with('skip', [*sorted(request.skip), *misfits])}"
+    return MismatchError(
+        f"{name} does not fit {location}: {misfits[name].reason}.{also} Nothing was restored. "
+        f"Build it as it was saved, or {advice}."
+    )

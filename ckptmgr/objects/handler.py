@@ -1,0 +1,199 @@
+"""The interface of a handler, which saves and restores one kind of object."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ckptmgr.index.paths import KeyPath
+from ckptmgr.logs import Notice
+from ckptmgr.objects.containers import can_fill, is_container
+from ckptmgr.objects.inner_optimizers import inner_optimizers
+from ckptmgr.objects.inventory import Inventory
+from ckptmgr.objects.loads import Action, Load, LoadContext, Turn, When
+from ckptmgr.objects.metadata import ObjectMetadata, Saved
+from ckptmgr.objects.targets import Targets
+from ckptmgr.objects.wrappers import is_stateful, unwrap
+from ckptmgr.serialization.lazy import LazyTensor
+from ckptmgr.serialization.plain import map_tensors, to_plain
+from ckptmgr.serialization.walk import find
+
+
+class Peers:
+    """What a handler may ask about the other registered objects. This base class has none."""
+
+    def model(self) -> object:
+        """Return the object that was given as `model`, if any."""
+        return None
+
+    def is_registered(self, value: object) -> bool:
+        """Tell whether an object, without its wrappers, has a handler."""
+        return False
+
+    def paths_in(self, container: str) -> Collection[KeyPath]:
+        """Return where a container holds objects that have handlers of their own."""
+        return ()
+
+    def inventory(self) -> Inventory:
+        """Return what all the objects hold now."""
+        return Inventory()
+
+    def one_inventory(self) -> AbstractContextManager[None]:
+        """Enclose work on many objects that changes none, so that one inventory serves for all."""
+        return nullcontext()
+
+
+class Registration(NamedTuple):
+    """An object as the script gave it to a manager."""
+
+    name: str
+    """Such as `model`, `loader` or `optimizer[0]`."""
+    given: Any
+    """The object, with any wrappers."""
+    keyword: str = "state"
+    """The manager's keyword that it came under."""
+    peers: Peers = Peers()
+    is_inside: bool = False
+    """Whether it lies inside a registered container."""
+
+    @property
+    def bare(self) -> Any:
+        """The object without DDP, compile and other such wrappers."""
+        return unwrap(self.given)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it is a container or dataclass whose items are its state."""
+        if isinstance(self.given, nn.Module) or not is_container(self.given):
+            return False
+        if self.is_inside and can_fill(self.given):
+            return True
+        return not is_stateful(self.given)
+
+    @property
+    def has_state_dict(self) -> bool:
+        """Whether its `state_dict` and `load_state_dict` are the way to its state."""
+        return not self.is_data and is_stateful(self.bare)
+
+
+class Handler(ABC):
+    """Saves and restores one object. A new kind needs only `takes`, `capture` and `prepare`."""
+
+    turn: ClassVar[Turn] = Turn.STATE
+
+    def __init__(self, registration: Registration) -> None:
+        self.name = registration.name
+        self.keyword = registration.keyword
+        self.peers = registration.peers
+        self.bare = registration.bare
+        """The object, without its wrappers."""
+        self.is_optional = False
+        """Whether a checkpoint may lack it, because it has no state."""
+        self.is_partial = False
+        """Whether each rank captures only some of the entries under `"state"`."""
+        self.is_average = False
+        """Whether its `module` is a moving average of another."""
+
+    @classmethod
+    def takes(cls, registration: Registration) -> bool:
+        """Tell whether this class handles an object, without changing the object."""
+        return False
+
+    @abstractmethod
+    def capture(self) -> Any:
+        """Return the object's state, without changing the object."""
+
+    @abstractmethod
+    def prepare(self, saved: Saved, context: LoadContext) -> Load:
+        """Return how to load `saved`, or raise `Mismatch` if it does not fit. Change nothing."""
+
+    # What the object holds
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The module whose state dict is the saved value, with its wrappers."""
+        return None
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The optimizer whose state dict is the saved value."""
+        return None
+
+    def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """Return the tensors that an optimizer may hold, by key."""
+        return ()
+
+    def members(self) -> list[str | None]:
+        """Return the names of its parts, if pipeline stages may each have some of them."""
+        return []
+
+    def stepped_optimizers(self) -> list[torch.optim.Optimizer]:
+        """Return the optimizers whose state shows that training has taken a step."""
+        if self.keyword == "optimizer":  # a wrapper that is no `Optimizer`
+            return inner_optimizers(self.bare)
+        return []
+
+    def settings(self) -> dict[str, object]:
+        """Return the values that a script chooses and a load overwrites."""
+        return {}
+
+    # In a save
+
+    def note_built(self) -> None:  # noqa: B027
+        """Note how the script builds the object, which is how the next launch will find it."""
+
+    def describe(self) -> ObjectMetadata:
+        """Return what `prepare` will want to find in `saved.metadata`."""
+        return {}
+
+    def check_resumable(self, captured: Any) -> None:  # noqa: B027
+        """Raise `Mismatch` if the next launch would refuse this state. Load and copy nothing."""
+
+    def warnings(self, saved: Saved) -> list[Notice]:
+        """Return a warning for each thing that a checkpoint with this state cannot restore."""
+        return []
+
+    def expected_sizes(self, is_left_out: Callable[[torch.Tensor], bool]) -> dict[int, int]:
+        """Estimate the bytes that a save will hold, by the id of what holds them now."""
+        return dense_sizes(tensor for _, tensor in self.parameters() if not is_left_out(tensor))
+
+    # In a restore
+
+    def from_foreign(self, value: object) -> object:
+        """Return a value from another tool's file, with what that tool leaves out put back."""
+        return value
+
+    def bind(self, saved: Saved, targets: Targets) -> object:
+        """Return the value with each lazy tensor replaced by its target here, if it has one.
+
+        A lone process that can hold the whole checkpoint skips this step. `Targets.stream` returns
+        the live tensor, which keeps its old values until the load. So `prepare` must not copy or
+        check those values.
+        """
+        live = None
+        if find(saved.value, LazyTensor):
+            with suppress(Exception):  # some objects have no state until they are used or loaded
+                live = self.capture()
+        return map_tensors(saved.value, live, targets.shards_like, LazyTensor)
+
+    def trial(self, apply: Action) -> Load:
+        """Return a load that runs in the checks, since nothing else can show that a value fits."""
+        is_optimizer = self.keyword == "optimizer" or self.optimizer is not None
+        when = When.TWICE if is_optimizer else When.IN_CHECKS
+        return Load(apply, when, self.snapshot)
+
+    def snapshot(self) -> Action:
+        """Return the action that puts the object back as it is now."""
+        state, notes = to_plain(self.capture(), "state", {})
+        saved = Saved(state, {"types": notes, **self.describe()})
+        return self.prepare(saved, LoadContext()).apply
+
+
+def dense_sizes(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
+    """Return the bytes in each dense tensor, by its id."""
+    dense = (each for each in tensors if each.layout is torch.strided and not is_lazy(each))
+    return {id(tensor): tensor.nbytes for tensor in dense}

@@ -1,0 +1,119 @@
+"""Learning-rate schedulers. torch's own load would accept any other scheduler's state."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from ckptmgr.errors import join_truncated
+from ckptmgr.index.shards import is_a
+from ckptmgr.logs import Notice
+from ckptmgr.objects.handler import Registration
+from ckptmgr.objects.handlers.stateful import StatefulHandler
+from ckptmgr.objects.loads import Load, LoadContext, Mismatch
+from ckptmgr.objects.metadata import ObjectMetadata, Saved
+from ckptmgr.objects.saved_values import check_stock_class
+from ckptmgr.objects.wrappers import unwrap
+
+_PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i"}
+_VARY_WITH_TORCH = {"default_min_lr", "verbose"}
+
+
+class SchedulerHandler(StatefulHandler):
+    """One of torch's schedulers, or whatever was passed as `scheduler`."""
+
+    @classmethod
+    def takes(cls, registration: Registration) -> bool:
+        if not registration.has_state_dict:
+            return False
+        is_stock = isinstance(registration.bare, lr_scheduler.LRScheduler)
+        return is_stock or registration.keyword == "scheduler"
+
+    def capture(self) -> Any:
+        state = super().capture()
+        if is_a(self.bare, "SWALR"):  # torch 2.8 leaves a function in, which the script rebuilds
+            state.pop("anneal_func", None)
+        return state
+
+    def describe(self) -> ObjectMetadata:
+        return {"class": type(self.bare).__name__}
+
+    def settings(self) -> dict[str, object]:
+        return _settings_in(self.capture())
+
+    def warnings(self, saved: Saved) -> list[Notice]:
+        return self._empty_state_warnings(saved.value)  # its optimizer is not its to save
+
+    def from_foreign(self, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        # DCP leaves out empty dicts, which is all that LambdaLR saves of a `partial`.
+        hollow = {key: item for key, item in self.capture().items() if _is_hollow(item)}
+        return hollow | value
+
+    def prepare(self, saved: Saved, context: LoadContext) -> Load:
+        name = type(self.bare).__name__
+        saved_class = saved.metadata.get("class")
+        if isinstance(saved.value, Mapping) and saved_class != name:
+            self._check_settings(saved.value, saved_class)
+        check_stock_class(lr_scheduler, name, saved_class)
+        if isinstance(saved.value, Mapping):
+            self._check_group_count(len(saved.value.get("base_lrs", ())))
+        load = super().prepare(saved, context)
+        optimizer = unwrap(getattr(self.bare, "optimizer", None))
+        if self.peers.is_registered(optimizer) and id(optimizer) not in context.loaded:
+            return replace(load, afterwards=self._apply_rates)
+        return load
+
+    def _check_settings(self, state: Mapping[str, object], saved_class: str | None) -> None:
+        """Refuse the state of another class, if it lacks what this one needs."""
+        name = type(self.bare).__name__
+        own = self.settings().keys()
+        lacking = {key for key in own if "." not in key} - state.keys() - _VARY_WITH_TORCH
+        # A script's own class may have gained a setting, unless the file has others instead.
+        has_others = bool(_settings_in(state).keys() - own)
+        if lacking and (has_others or hasattr(lr_scheduler, name)):
+            raise Mismatch(
+                f"it was saved by {saved_class or 'another scheduler'}, and lacks "
+                f"{join_truncated(sorted(lacking))}, which {name} needs"
+            )
+
+    def _check_group_count(self, count: int) -> None:
+        optimizer = getattr(self.bare, "optimizer", None)
+        groups = getattr(optimizer, "param_groups", None)
+        rates = getattr(self.bare, "base_lrs", None)
+        if groups is None or rates is None:
+            return
+        if count not in (0, len(groups), len(rates)):
+            raise Mismatch(f"it has rates for {count} parameter groups, not {len(groups)}")
+
+    def _apply_rates(self) -> None:
+        """Give an optimizer that was not loaded the last rates. Schedulers go on from those."""
+        rates = getattr(self.bare, "_last_lr", ())
+        for group, rate in zip(self.bare.optimizer.param_groups, rates, strict=False):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+
+def _settings_in(state: object) -> dict[str, object]:
+    if not isinstance(state, Mapping):
+        return {}
+    settings = {
+        key: value
+        for key, value in state.items()
+        if isinstance(key, str) and not key.startswith("_") and key not in _PROGRESS
+    }
+    if "_milestones" in state:
+        settings["milestones"] = state["_milestones"]
+    for index, inner in enumerate(state.get("_schedulers") or ()):
+        for key, value in _settings_in(inner).items():
+            settings[f"[{index}].{key}"] = value
+    return settings
+
+
+def _is_hollow(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is dict and not item for item in value)

@@ -1,0 +1,104 @@
+"""Objects with `state_dict` and `load_state_dict`: gradient scalers, and the script's own."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptmgr.errors import join_truncated
+from ckptmgr.index.shards import is_sharded
+from ckptmgr.logs import Notice
+from ckptmgr.objects.handler import Handler, Registration
+from ckptmgr.objects.inner_optimizers import left_out_warnings
+from ckptmgr.objects.loads import Load, LoadContext, Mismatch, do_nothing
+from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.saved_values import revived, with_new_containers
+from ckptmgr.serialization.plain import tensors_in
+
+
+class StatefulHandler(Handler):
+    """An object whose saved state can be checked only by calling its `load_state_dict`."""
+
+    @classmethod
+    def takes(cls, registration: Registration) -> bool:
+        return registration.has_state_dict
+
+    def capture(self) -> Any:
+        return self.bare.state_dict()
+
+    def prepare(self, saved: Saved, context: LoadContext) -> Load:
+        if saved.metadata.get("sharded"):
+            self._require_live_shards()
+        try:
+            live = self.capture()
+        except Exception:  # some objects have no state until they are used or loaded
+            live = None
+        value = revived(saved, live)
+
+        def apply() -> None:
+            self.bare.load_state_dict(with_new_containers(value))  # it may run twice
+
+        return self.trial(apply)
+
+    def warnings(self, saved: Saved) -> list[Notice]:
+        inner = left_out_warnings(self.name, self.bare, saved.value, self.peers.is_registered)
+        return self._empty_state_warnings(saved.value) + inner
+
+    def _empty_state_warnings(self, state: object) -> list[Notice]:
+        is_empty = state is None or (isinstance(state, Mapping) and not state)
+        if not is_empty:
+            return []
+        attributes = getattr(self.bare, "__dict__", {})
+        held = [name for name, value in attributes.items() if _looks_like_state(value)]
+        if not held:
+            return []
+        text = (
+            f"{self.name} has {join_truncated(held)}, but its state_dict() is empty. Have that "
+            "return what a resume should bring back."
+        )
+        return [Notice("empty-state-dict", text)]
+
+    def _require_live_shards(self) -> None:
+        """Raise if the state was saved as DTensors, and no live one shows how to shard it."""
+        if not self.peers.inventory().is_sharded:
+            return
+        if not any(is_sharded(tensor) for _, tensor in tensors_in(self.capture())):
+            raise Mismatch(
+                "it held DTensors, and has none yet that show how to shard them. If it wraps an "
+                "optimizer, register that optimizer itself"
+            )
+
+
+class ScalerHandler(StatefulHandler):
+    """A gradient scaler. A disabled one saves `{}`, on which an enabled one would raise."""
+
+    def __init__(self, registration: Registration) -> None:
+        super().__init__(registration)
+        with suppress(Exception):  # the save reports it
+            self.is_optional = not self.capture()
+
+    @classmethod
+    def takes(cls, registration: Registration) -> bool:
+        if not registration.has_state_dict:
+            return False
+        return registration.keyword == "scaler" or isinstance(
+            registration.bare, torch.amp.GradScaler
+        )
+
+    def prepare(self, saved: Saved, context: LoadContext) -> Load:
+        if isinstance(saved.value, Mapping) and not saved.value:
+            return Load(do_nothing)
+        return super().prepare(saved, context)
+
+    def _empty_state_warnings(self, state: object) -> list[Notice]:
+        return []
+
+
+def _looks_like_state(value: object) -> bool:
+    if isinstance(value, list | dict | set | deque):
+        return bool(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number or isinstance(value, torch.Tensor | np.ndarray)

@@ -1,0 +1,78 @@
+"""The tensors that all the registered objects hold together."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from ckptmgr import devices
+from ckptmgr.index.shards import is_sharded
+from ckptmgr.objects.claims import memory_of
+from ckptmgr.objects.module_tree import all_tensors
+
+
+class Holder(Protocol):
+    """What an inventory asks of a handler."""
+
+    name: str
+    is_average: bool
+    is_partial: bool
+
+    @property
+    def module(self) -> nn.Module | None: ...
+    def parameters(self) -> Iterable[tuple[str, torch.Tensor]]: ...
+
+
+class Inventory:
+    """Answers questions about all the objects. Each answer is found once, so do not keep this."""
+
+    def __init__(self, holders: Sequence[Holder] = ()) -> None:
+        self._holders = holders
+
+    @cached_property
+    def parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """The tensors that an optimizer may hold, each named by its object and its key there."""
+        return [
+            (f"{holder.name}.{key}", tensor)
+            for holder in self._holders
+            if not holder.is_average
+            for key, tensor in holder.parameters()
+        ]
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The first name of each of the `parameters`, by its id."""
+        return {id(tensor): name for name, tensor in reversed(self.parameters)}
+
+    @cached_property
+    def module_tensors(self) -> list[torch.Tensor]:
+        """The parameters and buffers of every module."""
+        modules = [holder.module for holder in self._holders]
+        return [tensor for each in modules if each is not None for tensor in all_tensors(each)]
+
+    @cached_property
+    def is_sharded(self) -> bool:
+        """Whether this rank holds only a part of some module or optimizer."""
+        if any(holder.is_partial for holder in self._holders):
+            return True
+        return any(is_sharded(tensor) for _, tensor in self.parameters)
+
+    @cached_property
+    def device(self) -> torch.device | None:
+        """The accelerator that this process trains on. Asking does not start one."""
+        return devices.in_use(tensor for _, tensor in self.parameters)
+
+    def is_alone(self, tensor: torch.Tensor) -> bool:
+        """Tell whether no other registered tensor shares this one's memory."""
+        return self._memory_uses[memory_of(tensor)] == 1
+
+    @cached_property
+    def _memory_uses(self) -> Counter[object]:
+        uses = Counter(map(memory_of, self.module_tensors))
+        for holder in self._holders:
+            if holder.module is None:
+                uses.update(memory_of(tensor) for _, tensor in holder.parameters())
+        return uses

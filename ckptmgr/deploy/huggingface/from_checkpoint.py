@@ -118,7 +118,9 @@ class _StoredModel(NamedTuple):
 def _choose_model(reader: CheckpointReader, prefix: str | None) -> _StoredModel:
     models = {}
     for name, about in _inside(reader.tree, EXTRAS, "about").items():
-        for own_prefix in _inside(about, "huggingface") if name in reader.tree else ():
+        if name not in reader.tree:  # it lies inside a registered container
+            continue
+        for own_prefix in _inside(about, "huggingface"):
             model = _StoredModel(name, own_prefix, about)
             models[model.option] = model
     wanted = (prefix or "").removesuffix(".")

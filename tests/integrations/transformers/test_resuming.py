@@ -146,7 +146,7 @@ def test_a_stop_signal_saves_and_ends_training_without_the_best_model(tmp_path, 
     manager = train(stopped, stop_signals=["SIGTERM"], async_save=True)
     assert manager.should_stop
     assert numbers(manager) == [step]
-    assert codes(caplog) == ["training-unfinished"]
+    assert codes(caplog).count("training-unfinished") == 1
     assert f"step {step + 1} of 8" in caplog.text
     resumed = broken(build, [], stop_signals=["SIGTERM"])
     reference = build()

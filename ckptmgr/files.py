@@ -16,6 +16,7 @@ from ckptmgr.index.entries import Role, index_of
 from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.index.variants import Alike, join_indexes, require_whole
 from ckptmgr.logs import log
+from ckptmgr.provenance import commit_only
 from ckptmgr.saving.layout import Layout, chunk_bytes_for
 from ckptmgr.saving.plan import plan_write
 from ckptmgr.saving.share import Share
@@ -48,7 +49,7 @@ class Saving:
         role_of: Callable[[KeyPath], Role] | None = None,
     ) -> None:
         self._folder, self._name = open_parent(location, options)
-        self._metadata = metadata or Metadata(versions=library_versions())
+        self._metadata = metadata or Metadata(versions=library_versions(), launch=commit_only())
         self._pool = pool or BufferPool()
         if verbatim:  # tensors that cannot be stored as plain bytes are still refused
             to_plain({show_path("", path): tensor for path, tensor in tensors_in(obj)}, "obj")

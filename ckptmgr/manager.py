@@ -28,6 +28,7 @@ from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, 
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.step_watch import StepWatch
+from ckptmgr.provenance import this_launch
 from ckptmgr.ranks.stale import Originals
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.saving.assembly import Assembler
@@ -298,9 +299,9 @@ class CheckpointManager:
 
         Args:
             source: A number, `CheckpointInfo`, path or URL, which may be another tool's checkpoint.
-                By default, or given `""`, the newest good checkpoint. A source outside the run's
-                folder is loaded only until the run has a checkpoint of its own, so a requeued job
-                can run the same command.
+                By default, or given `""` or `"latest"`, the newest good checkpoint. A source
+                outside the run's folder is loaded only until the run has a checkpoint of its own,
+                so a requeued job can run the same command.
             start: The next N, for a `source` outside the run's folder. It overrides any N in that
                 file, and is ignored once the run goes on from a checkpoint of its own.
             skip: Names of objects to leave as they are; `"rng"` is the global random streams.
@@ -491,6 +492,8 @@ class CheckpointManager:
 
     def _restore(self, request: ResumeRequest) -> Resumed:
         self._staging.release()  # the file needs the room
+        if self._coordinator.rank == 0:
+            this_launch()  # now, before the code is edited during a long run
         resumed = resume(self._run, request)
         report_stats(self._run, resumed, self._on_stats)
         self._resumed_from = resumed.info

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from typing import TypeVar
+from urllib.parse import unquote
 
 T = TypeVar("T")
 
@@ -75,6 +76,20 @@ def login_in(url: str) -> str:
     """Return the `user:password` before a URL's host, or an empty string."""
     match = _URL.search(url)
     return _login(match) if match else ""
+
+
+def without_secrets(text: str, known: Iterable[str]) -> str:
+    """Return `text` with each of the `known` secrets masked, bar any too short to be told apart."""
+    for secret in known:
+        if len(secret) > 3:
+            text = text.replace(secret, MASK)
+    return text
+
+
+def without_password(text: str, url: str) -> str:
+    """Return `text` without the password in `url`, which a store may quote by itself."""
+    password = login_in(url).partition(":")[2]
+    return without_secrets(text, [password, unquote(password)])
 
 
 def mask_text(text: str) -> str:

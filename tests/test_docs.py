@@ -17,6 +17,7 @@ from click.testing import CliRunner
 
 import ckptmgr
 from ckptmgr.cli.commands import main
+from ckptmgr.provenance import this_launch
 from tests.helpers import REPO, assert_same, numbers, run_python, write_run
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET
 
@@ -179,6 +180,8 @@ def test_the_commands_in_the_manual_print_what_it_shows(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(snippets(page)[0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    this_launch.cache_clear()
     runpy.run_path("train.py", run_name="__main__")
     examples = re.findall(r"^\$ ckptmgr (.*)\n((?:[^$`].*\n|\n)*?)(?=[$`])", page.read_text(), re.M)
     assert {command.split()[0] for command, _ in examples} == set(main.commands)

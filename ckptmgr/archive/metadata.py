@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ckptmgr.config import policy
 from ckptmgr.config.policy import Mode, Retention
@@ -15,6 +15,14 @@ from ckptmgr.errors import CheckpointError, DamagedError
 FORMAT_VERSION = 3
 """The version of a manager's checkpoints, and the newest that can be read."""
 RECORD = "ckptmgr.json"
+
+
+def _encodable(value: object) -> object:
+    """Spell out the bytes of a path or an argument that are not UTF-8, which JSON cannot hold."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+_Text = Annotated[str, BeforeValidator(_encodable)]
 
 
 class _Frozen(BaseModel):
@@ -61,10 +69,32 @@ class Ranking(_Frozen):
 
 
 class Origin(_Frozen):
-    """The outside checkpoint that a run began from."""
+    """The outside checkpoint that a run began from: its parent."""
 
-    location: str
+    location: _Text
+    """What a requeued fork is recognised by. It may be a run's folder."""
     write_id: str | None
+    path: _Text | None = None
+    """The file that it turned out to be."""
+    number: int | None = None
+    weights_only: bool = False
+    """Whether this was a warm start, and not a fork."""
+
+
+class Launch(_Frozen):
+    """The start of the script that saved a file."""
+
+    commit: str | None = None
+    dirty: bool | None = None
+    command: list[_Text] = Field(default_factory=list)
+
+
+class WeightsSource(_Frozen):
+    """A checkpoint that some weights were taken from. It says nothing private."""
+
+    commit: str | None
+    number: int
+    write_id: str
 
 
 class Metadata(_Frozen):
@@ -79,6 +109,9 @@ class Metadata(_Frozen):
     run_id: str | None = None
     generation: int = 0
     origin: Origin | None = None
+    launch: Launch | None = None
+    sources: list[WeightsSource] = Field(default_factory=list)
+    """In a file of weights alone, the checkpoints that they were taken from."""
     local_only: bool = False
     world_size: int = 1
     versions: dict[str, str] = Field(default_factory=dict)

@@ -210,7 +210,14 @@ def convert(**arguments: object) -> None:
     epilog=_examples("average run --last 5 -o mean.safetensors", "average a.pth b.pth -o mean.pth")
 )
 @click.argument("sources", metavar="RUN_OR_FILES...", nargs=-1, required=True)
-@click.option("-o", "--output", required=True, help="A .pth or .safetensors file.")
+@click.option(
+    "-o",
+    "--output",
+    "destination",
+    metavar="FILE",
+    required=True,
+    help="A .pth or .safetensors file.",
+)
 @click.option("--last", type=_count, help="Take this many of the newest.")
 @click.option("--best", type=_count, help="Take this many of the best.")
 @_metric

@@ -1,17 +1,18 @@
 """`ckptmgr convert` and `ckptmgr average`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Self
 
 import torch
 
-from ckptmgr import weights as library
-from ckptmgr.archive.metadata import Metadata
+from ckptmgr.archive.metadata import Metadata, WeightsSource
+from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, files_of, is_file, is_folder, one_checkpoint
+from ckptmgr.config.policy import Mode
 from ckptmgr.errors import CheckpointError, ConflictError, MismatchError
-from ckptmgr.files import Saving, save
+from ckptmgr.files import Saving
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.contents import contents_of
 from ckptmgr.formats.numbering import next_number
@@ -19,10 +20,14 @@ from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.shards import Shard, ShardedTensor
 from ckptmgr.index.tensors import tie_of
-from ckptmgr.logs import log
+from ckptmgr.logs import log, warn
+from ckptmgr.provenance import header_of, sources_of
 from ckptmgr.serialization.lazy import LazyTensor, fill, read, read_each
 from ckptmgr.serialization.plain import revive
 from ckptmgr.serialization.walk import find
+from ckptmgr.versions import library_versions
+from ckptmgr.weights import save_safetensors
+from ckptmgr.weights.averaging import average_with_sources
 from ckptmgr.weights.finding import bare_weights, cast
 
 _SAFETENSORS = ".safetensors"
@@ -39,28 +44,42 @@ def convert(
 ) -> None:
     """Write a checkpoint again, whole or as weights."""
     _require_free(destination)
+    is_safetensors = destination.lower().endswith(_SAFETENSORS)
     with one_checkpoint(source, best) as opened:
-        if weights_only or ema or dtype or prefix or destination.lower().endswith(_SAFETENSORS):
+        if weights_only or ema or dtype or prefix or is_safetensors:
             state = _weights_of(opened, ema, prefix)
-            _write_weights(
-                _cast(state, getattr(torch, dtype)) if dtype else state, destination, opened.header
-            )
+            if dtype:
+                state = _cast(state, getattr(torch, dtype))
+            sources = sources_of(opened.metadata, opened.header)
+            _write_weights(state, destination, opened.header, sources)
         else:
             _write_whole(opened, destination)
     output.show(f"Wrote {destination} from {opened.location}")
 
 
-def average(sources: tuple[str, ...], ema: bool, weights: tuple[float, ...], **rest: Any) -> None:
+def average(
+    sources: tuple[str, ...],
+    destination: str,
+    last: int | None,
+    best: int | None,
+    metric: str | None,
+    mode: Mode | None,
+    weights: tuple[float, ...],
+    ema: bool,
+) -> None:
     """Write the mean of some checkpoints' weights."""
-    _require_free(destination := rest.pop("output"))
-    given: Any = sources
-    if len(sources) == 1 and not is_file((config := config_of(sources[0])).directory):
-        given, rest["storage_options"] = config.directory, config.storage_options
-        if config.mirror and rest["best"]:  # an evaluator may have added its scores there
-            given = [file.info(file.age()[0]) for file in files_of(config)]
+    _require_free(destination)
+    given: str | Sequence[str | CheckpointInfo] = sources
+    options = None
+    config = config_of(sources[0]) if len(sources) == 1 else None
+    if config and not is_file(config.directory, config.storage_options):
+        given = config.directory
+        options = config.storage_options
+        if config.mirror and best:  # an evaluator may have added its scores there
+            given = [file.info(file.number or 0) for file in files_of(config)]
     log.setLevel("INFO")  # which names those that were taken
-    mean = library.average(given, weights=weights or None, use_ema=ema, **rest)
-    _write_weights(mean, destination, {})
+    mean = average_with_sources(given, last, best, metric, mode, weights or None, ema, options)
+    _write_weights(mean.state, destination, {}, mean.sources)
     output.show(f"Wrote {destination}")
 
 
@@ -73,48 +92,75 @@ def _weights_of(source: CheckpointReader, ema: bool, prefix: str | None) -> dict
     try:
         return dict(read(bare_weights(source, ema, prefix)))
     except MismatchError as error:
-        raise MismatchError(
-            str(error).replace("use_ema", "--ema").replace("prefix=", "--prefix ")
-        ) from None
+        as_options = str(error).replace("use_ema", "--ema").replace("prefix=", "--prefix ")
+        raise MismatchError(as_options) from None
 
 
 def _cast(state: dict[str, object], dtype: torch.dtype) -> dict[str, object]:
-    floats = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_floating_point()}
-    once = {tie_of(tensor): (key, tensor) for key, tensor in floats.items()}  # so that ties hold
-    done = {tie: cast(key, tensor, dtype) for tie, (key, tensor) in once.items()}
-    return state | {key: done[tie_of(tensor)] for key, tensor in floats.items()}
+    result = dict(state)
+    by_tie = {}  # each is cast once, so that ties hold
+    for key, value in state.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            tie = tie_of(value)
+            if tie not in by_tie:
+                by_tie[tie] = cast(key, value, dtype)
+            result[key] = by_tie[tie]
+    return result
 
 
 def _write_weights(
-    state: Mapping[str, object], destination: str, header: Mapping[str, str]
+    state: Mapping[str, object],
+    destination: str,
+    header: Mapping[str, str],
+    sources: list[WeightsSource],
 ) -> None:
     if destination.lower().endswith(_SAFETENSORS):
-        library.save_safetensors(state, destination, metadata=header)
+        save_safetensors(state, destination, metadata={**header, **header_of(sources)})
     else:
-        save(state, destination)
+        Saving(state, destination, metadata=_new_metadata(sources)).write()
+
+
+def _new_metadata(sources: list[WeightsSource]) -> Metadata:
+    """Return metadata without a launch, which would be this command's and not the training's."""
+    return Metadata(versions=library_versions(), sources=sources)
 
 
 def _write_whole(source: CheckpointReader, destination: str) -> None:
     if source.unknown:
         reason = not_imported(source.location, source.unknown, can_trust=False)
         raise CheckpointError(f"{reason} So it cannot be written whole: add --weights-only.")
-    if source.format in ("trainer", "accelerate", "dcp"):  # N may be only in the folder's name
-        number, doubt = next_number(source, layout := contents_of(source))
-        if doubt and number is not None:
-            log.warning("It will resume at N=%d, unless start= says otherwise: %s.", number, doubt)
-        data = read(layout.data)
-        if number is not None:  # beside `state_dict`, a resume reads `epoch` as the next N
-            data.setdefault("epoch", number if "state_dict" in data else number - 1)
-        return save(data, destination)
-    metadata = source.metadata
-    if metadata is None or metadata.number is None:
-        return save(revive(read(source.tree), list(source.notes)), destination)
+    original = source.metadata
+    if original is None or original.number is None:
+        metadata = _new_metadata(sources_of(original, source.header))
+        Saving(_data_of(source), destination, metadata=metadata).write()
+        return
     # The copy gets a new write id, and keeps the original's run, N and time.
-    metadata = metadata.model_copy(update={"write_id": Metadata().write_id, "shards": {}})
-    if not (source.metadata and source.metadata.shards):
-        return Saving(read(source.tree), destination, metadata=metadata).write()
-    # A sharded checkpoint may not fit in memory, so it is copied a few tensors at a time.
-    tensors = find(source.tree, LazyTensor)
+    metadata = original.model_copy(update={"write_id": Metadata().write_id, "shards": {}})
+    if original.shards:
+        Saving(_streamed(source.tree), destination, metadata=metadata, is_sharded=True).write()
+    else:
+        Saving(read(source.tree), destination, metadata=metadata).write()
+
+
+def _data_of(source: CheckpointReader) -> object:
+    """Return all that is in a checkpoint that no manager wrote."""
+    if source.format not in ("trainer", "accelerate", "dcp"):
+        return revive(read(source.tree), list(source.notes))
+    contents = contents_of(source)
+    number, doubt = next_number(source, contents)  # N may be only in the folder's name
+    data = read(contents.data)
+    if number is None:
+        return data
+    if doubt:
+        warn("guessed-n", f"It will resume at N={number}, unless start= says otherwise: {doubt}.")
+    # Beside `state_dict`, a resume reads `epoch` as the next N.
+    data.setdefault("epoch", number if "state_dict" in data else number - 1)
+    return data
+
+
+def _streamed(tree: object) -> object:
+    """Return a tree whose tensors are read a few at a time, since all may not fit in memory."""
+    tensors = find(tree, LazyTensor)
     stream = read_each({tensor: tensor for tensor in tensors if tensor.is_dense and tensor.nbytes})
     current: dict[LazyTensor, torch.Tensor] = {}
 
@@ -126,22 +172,26 @@ def _write_whole(source: CheckpointReader, destination: str) -> None:
 
     def stand_in(tensor: LazyTensor) -> torch.Tensor:
         if tensor.wrap or not (tensor.is_dense and tensor.nbytes):
-            return read(tensor)  # type: ignore[no-any-return]
-        unread = _Unread.of(tensor.shape, tensor.dtype)
-        unread.read = partial(values_of, tensor)
-        return unread
+            values: torch.Tensor = read(tensor)
+            return values
+        return _Unread.reading(tensor, partial(values_of, tensor))
 
-    data = fill(source.tree, cache(stand_in))
-    return Saving(data, destination, metadata=metadata, is_sharded=True).write()
+    return fill(tree, cache(stand_in))
 
 
 class _Unread(ShardedTensor):
     """A tensor that is read when its turn to be written has come."""
 
-    read: Callable[[], torch.Tensor]
+    _read: Callable[[], torch.Tensor]
+
+    @classmethod
+    def reading(cls, tensor: LazyTensor, read_values: Callable[[], torch.Tensor]) -> Self:
+        unread = cls.of(tensor.shape, tensor.dtype)
+        unread._read = read_values
+        return unread
 
     def boxes(self) -> tuple[Box, ...]:
         return (Box.whole(self.shape),)
 
     def held(self) -> list[Shard]:
-        return [Shard.whole(self.read())]
+        return [Shard.whole(self._read())]

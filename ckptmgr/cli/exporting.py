@@ -19,6 +19,7 @@ from ckptmgr.deploy.loading import artifact_of
 from ckptmgr.deploy.manifest import Destination
 from ckptmgr.deploy.pipeline import export_with
 from ckptmgr.errors import CheckpointError
+from ckptmgr.provenance import header_of, sources_of
 from ckptmgr.weights import load_weights
 
 _REPORTED = ("format", "path", "verified", "max_error", "reason")
@@ -53,9 +54,11 @@ def export(
             return _show(reader.location, [artifact_of(directory, None, entry)], as_json)
         path = reader.location
         processor_files = processor_files_in(reader)
+        header = header_of(sources_of(reader.metadata, reader.header))
     module = _build(model)
     load_weights(module, path, use_ema=use_ema, prefix=prefix, storage_options=run.storage_options)
-    artifacts = export_with(module, settings, destination, {"checkpoint": path}, processor_files)
+    source = {"checkpoint": path}
+    artifacts = export_with(module, settings, destination, source, processor_files, header)
     return _show(path, artifacts.values(), as_json)
 
 

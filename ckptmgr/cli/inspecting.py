@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from rich.text import Text
 
 from ckptmgr.catalog.listing import scores_beside
 from ckptmgr.cli import output
+from ckptmgr.cli.provenance import provenance_of
 from ckptmgr.cli.runs import Best, config_of, one_checkpoint
 from ckptmgr.cli.trees import brief, children, kind, label, leaves, shown, slices, tensors_of
 from ckptmgr.config.manager import CheckpointConfig
@@ -15,9 +17,10 @@ from ckptmgr.errors import join_truncated
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.progress import progress
+from ckptmgr.provenance import SOURCES_KEY, sources_of
 from ckptmgr.ranks.stored import all_differing_names
 from ckptmgr.serialization.lazy import is_tensor, read_each
 
@@ -38,64 +41,90 @@ def inspect(file: str, best: Best | None, stats: bool, show_all: bool, as_json: 
         figures = _measure(source.tree) if stats else {}
     metrics = _metrics(source, config_of(file))
     if as_json:
-        return output.show_json(_as_data(source, figures, metrics))
-    facts = [source.format, output.size(source.size)]
-    if (metadata := source.metadata) is not None:
-        facts.append(f"saved {metadata.time:%Y-%m-%d %H:%M} UTC")
-        facts.append(output.counted(metadata.world_size, "rank"))
-    facts += (f"{name} {value:.5g}" for name, value in metrics.items())
-    facts += (f"{key}: {brief(value)}" for key, value in source.header.items())
+        output.show_json(_as_data(source, figures, metrics))
+        return
+    output.show(_title(source, metrics))
+    provenance = provenance_of(source.metadata, source.header)
+    if provenance:
+        output.show(output.table(["", ""], provenance.items()))
     lines = _Tree(figures, show_all).lines(source.tree, (), "")
-    title = output.text(source.location, "bold") + output.text(f"  ({', '.join(facts)})")
-    output.show(title, Text("\n").join(lines))
+    output.show(Text("\n").join(lines))
     if differing := all_differing_names(source.tree):
         most = len(differing) if show_all else _MOST_DIFFERING
         output.show(f"These differ by rank: {join_truncated(differing, most)}")
     if source.unknown:
-        log.warning("%s", not_imported(source.location, source.unknown, can_trust=False))
-    return None
+        warn("unknown-classes", not_imported(source.location, source.unknown, can_trust=False))
+
+
+def _title(source: CheckpointReader, metrics: dict[str, float]) -> Text:
+    facts = [source.format, output.size(source.size)]
+    if source.metadata:
+        facts.append(f"saved {source.metadata.time:%Y-%m-%d %H:%M} UTC")
+        facts.append(output.counted(source.metadata.world_size, "rank"))
+    facts += [f"{name} {value:.5g}" for name, value in metrics.items()]
+    facts += [f"{key}: {brief(text)}" for key, text in source.header.items() if key != SOURCES_KEY]
+    return output.text(source.location, "bold") + output.text(f"  ({', '.join(facts)})")
 
 
 def _metrics(source: CheckpointReader, config: CheckpointConfig) -> dict[str, float]:
     """Return the metrics that a checkpoint was saved with, and those that were added later."""
-    name = source.location.rpartition("/")[2]
-    places = [source.location, *([f"{config.mirror}/{name}"] if config.mirror else [])]
-    is_scorable = source.format in ("zip", "legacy")
-    beside = [(place, source.write_id) for place in places if is_scorable]
-    added = scores_beside(beside, config.storage_options).of(source.write_id)
-    return {**(source.metadata.metrics if source.metadata else {}), **added}
+    saved = source.metadata.metrics if source.metadata else {}
+    if source.format not in ("zip", "legacy"):  # only a single file takes scores
+        return saved
+    copies = [(source.location, source.write_id)]
+    if config.mirror:
+        name = source.location.rpartition("/")[2]
+        copies.append((f"{config.mirror}/{name}", source.write_id))
+    added = scores_beside(copies, config.storage_options).of(source.write_id)
+    return {**saved, **added}
 
 
 def _measure(tree: object) -> dict[int, _Stats]:
-    tensors, figures = tensors_of(tree), {}
+    """Return the figures of each of a tree's tensors, by its id."""
+    tensors = tensors_of(tree)
+    figures = {}
     with progress("Reading", sum(tensor.nbytes for tensor in tensors.values())) as advance:
         for path, tensor in read_each(tensors):
-            norm, nan, inf = 0.0, 0, 0
-            for part in slices(tensor):
-                nan, inf = nan + int(part.isnan().sum()), inf + int(part.isinf().sum())
-                norm = math.hypot(norm, part.where(part.isfinite(), 0).norm())
-            figures[id(tensors[path])] = _Stats(norm, nan, inf)
+            figures[id(tensors[path])] = _stats_of(tensor)
             advance(tensors[path].nbytes)
     return figures
+
+
+def _stats_of(tensor: torch.Tensor) -> _Stats:
+    norm = 0.0
+    nan = 0
+    inf = 0
+    for part in slices(tensor):
+        norm = math.hypot(norm, part.where(part.isfinite(), 0).norm())
+        nan += int(part.isnan().sum())
+        inf += int(part.isinf().sum())
+    return _Stats(norm, nan, inf)
 
 
 def _as_data(
     source: CheckpointReader, figures: dict[int, _Stats], metrics: dict[str, float]
 ) -> dict[str, object]:
-    tensors, values = {}, {}
+    tensors = {}
+    values = {}
     for path, value in leaves(source.tree):
         if is_tensor(value):
             dtype = str(value.dtype).removeprefix("torch.")
-            tensors[label(path)] = {"shape": value.shape, "dtype": dtype, "size": value.nbytes}
-            tensors[label(path)] |= figures[id(value)]._asdict() if figures else {}
+            facts = {"shape": value.shape, "dtype": dtype, "size": value.nbytes}
+            if figures:
+                facts |= figures[id(value)]._asdict()
+            tensors[label(path)] = facts
         elif path[:1] != (EXTRAS,):
             values[label(path)] = shown(path, value)
-    metadata = source.metadata and source.metadata.model_dump() | {"metrics": metrics}
+    metadata: dict[str, object] = dict(source.header)
+    if source.metadata:
+        metadata = source.metadata.model_dump() | {"metrics": metrics}
+    elif SOURCES_KEY in source.header:
+        metadata["sources"] = [each.model_dump() for each in sources_of(None, source.header)]
     return {
         "path": source.location,
         "format": source.format,
         "size": source.size,
-        "metadata": metadata or source.header,
+        "metadata": metadata,
         "unknown_classes": source.unknown,
         "differs_by_rank": all_differing_names(source.tree),
         "tensors": tensors,
@@ -105,11 +134,14 @@ def _as_data(
 
 class _Tree:
     def __init__(self, figures: dict[int, _Stats], show_all: bool) -> None:
-        self._figures, self._show_all = figures, show_all
+        self._figures = figures
+        self._show_all = show_all
 
     def lines(self, value: object, path: KeyPath, indent: str) -> Iterator[Text]:
         """Yield a line for each thing below `value`."""
-        inside = children(value) or ({} if path else {"value": value})
+        inside = children(value)
+        if not inside and not path:  # the file holds a single value
+            inside = {"value": value}
         keys = [
             key
             for position, key in enumerate(inside)
@@ -120,28 +152,36 @@ class _Tree:
         ]
         hidden = len(inside) - len(keys)
         for position, key in enumerate(keys, 1):
-            is_last, here = position == len(keys) and not hidden, (*path, key)
-            stem = Text(indent + ("└─ " if is_last else "├─ "), "dim")
+            here = (*path, key)
+            is_last = position == len(keys) and not hidden
+            branch, trunk = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
+            stem = Text(indent + branch, "dim")
             yield Text.assemble(stem, output.text(key, "bold"), "  ", self._note(here, inside[key]))
             if self._show_all or here != (EXTRAS,):
-                yield from self.lines(inside[key], here, indent + ("   " if is_last else "│  "))
+                yield from self.lines(inside[key], here, indent + trunk)
         if hidden:
             yield Text(f"{indent}└─ and {hidden} more (--all)", "dim")
 
-    def _note(self, path: KeyPath, value: Any) -> Text:
+    def _note(self, path: KeyPath, value: object) -> Text:
         if is_tensor(value):
             note = output.text(f"{kind(value)}  {output.size(value.nbytes)}", "cyan")
             if stats := self._figures.get(id(value)):
                 note.append(f"  norm {stats.norm:.4g}")
-                for count, name in ((stats.nan, "NaN"), (stats.inf, "infinite")):
-                    note.append(f"  {count:,} {name}" if count else "", "bold red")
+                if stats.nan:
+                    note.append(f"  {stats.nan:,} NaN", "bold red")
+                if stats.inf:
+                    note.append(f"  {stats.inf:,} infinite", "bold red")
             return note
         if not children(value):
             return output.text(brief(shown(path, value)))
         tensors = tensors_of(value).values()
+        if not tensors:
+            return Text()
         total = output.size(sum(tensor.nbytes for tensor in tensors))
-        return Text(f"{output.counted(len(tensors), 'tensor')}, {total}" if tensors else "", "dim")
+        return Text(f"{output.counted(len(tensors), 'tensor')}, {total}", "dim")
 
     def _is_bad(self, value: object) -> bool:
-        found = (self._figures[id(t)] for t in tensors_of(value).values()) if self._figures else ()
+        if not self._figures:
+            return False
+        found = (self._figures[id(tensor)] for tensor in tensors_of(value).values())
         return any(stats.nan or stats.inf for stats in found)

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptmgr.errors import DamagedError
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.progress import progress
 from ckptmgr.secrets import MASK, mask_text, mask_words, names_a_secret
-from ckptmgr.serialization.lazy import LazyTensor, is_tensor
+from ckptmgr.serialization.lazy import LazyTensor, batches, is_tensor, read
 from ckptmgr.serialization.walk import Unknown
 
 _SLICE = 1 << 20
@@ -38,21 +40,45 @@ def children(value: object) -> dict[Any, object]:
     return {}
 
 
-def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
     """Yield each value that has no children, with its key path."""
-    if not (inside := children(value)):
+    inside = children(value)
+    if not inside:
         yield path, value
     for key, item in inside.items():
         yield from leaves(item, (*path, key))
 
 
-def tensors_of(tree: object) -> dict[KeyPath, Any]:
+def tensors_of(tree: object) -> dict[KeyPath, torch.Tensor | LazyTensor]:
     """Return a tree's tensors by key path, each once."""
-    first: dict[int, tuple[KeyPath, object]] = {}
+    first: dict[int, tuple[KeyPath, torch.Tensor | LazyTensor]] = {}
     for path, value in leaves(tree):
         if is_tensor(value):
             first.setdefault(id(value), (path, value))
     return dict(first.values())
+
+
+def damaged_tensors(tree: object) -> tuple[str | None, list[str]]:
+    """Read all of a tree's tensors. Return the first damage, and the labels of those it is in."""
+    tensors = tensors_of(tree)
+    problem = None
+    labels = []
+    with progress("Verifying", sum(tensor.nbytes for tensor in tensors.values())) as advance:
+        for batch in batches(tensors, lambda path: tensors[path].nbytes):
+            damage = _damage_in([tensors[path] for path in batch])
+            if damage:
+                problem = problem or damage
+                labels += [label(path) for path in batch if _damage_in(tensors[path])]
+            advance(sum(tensors[path].nbytes for path in batch))
+    return problem, labels
+
+
+def _damage_in(tensors: object) -> str | None:
+    try:
+        read(tensors)
+    except DamagedError as error:
+        return str(error)
+    return None
 
 
 def label(path: KeyPath) -> str:
@@ -72,7 +98,8 @@ def shown(path: KeyPath, value: object) -> object:
             return mask_words(value)
     if isinstance(value, np.ndarray):
         return f"<numpy {value.dtype} {list(value.shape)}>"
-    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        value = value.item()
     return list(value) if isinstance(value, tuple | deque) else value
 
 
@@ -89,6 +116,7 @@ def kind(tensor: torch.Tensor | LazyTensor) -> str:
 
 def slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield a tensor's values in double precision, a few at a time."""
-    tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     wide = torch.complex128 if tensor.is_complex() else torch.float64
     return (part.to(wide) for part in tensor.reshape(-1).split(_SLICE))

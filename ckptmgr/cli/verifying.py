@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -17,7 +18,7 @@ from ckptmgr.catalog.scores import read_scores
 from ckptmgr.catalog.shards import MissingShard, read_shard
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, Options, is_file, source_of
-from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError
+from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, join_truncated
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, open_folder, open_parent
 
@@ -25,7 +26,7 @@ _PARTS = (".index.json", ".distcp", "optimizer.pt", "optimizer.bin")
 _MOST_ROUNDS = 20
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
     """What a check of one checkpoint found."""
 
@@ -33,6 +34,12 @@ class Outcome:
     problem: str | None = None
     damaged_tensors: list[str] = field(default_factory=list)
     has_checksums: bool = True
+
+
+class _Identity(NamedTuple):
+    metadata: Metadata | None
+    """None unless it is one of our files, with every byte where we put it."""
+    has_checksums: bool
 
 
 def verify(location: str, best: Best | None, as_json: bool) -> None:
@@ -109,38 +116,39 @@ def require_sound(location: str, options: Options, consequence: str) -> None:
 
 def check(location: str, options: Options) -> Outcome:
     """Read all of one checkpoint."""
-    outcome = Outcome(location)
+    identity = _identify(location, options)
+    if identity.metadata is None:
+        return _check_tensors(location, options, identity.has_checksums)
     try:
-        if _check_ours(location, options, outcome):
-            return outcome
+        _check_ours(location, options, identity.metadata)
     except CheckpointError as error:
-        outcome.problem = str(error)
-        if not isinstance(error, DamagedError) or isinstance(error, MissingShard):
-            return outcome
+        outcome = Outcome(location, str(error), has_checksums=identity.has_checksums)
+        if isinstance(error, DamagedError) and not isinstance(error, MissingShard):
+            tensors = _check_tensors(location, options, identity.has_checksums).damaged_tensors
+            return replace(outcome, damaged_tensors=tensors)
+        return outcome
+    return Outcome(location, has_checksums=identity.has_checksums)
+
+
+def _identify(location: str, options: Options) -> _Identity:
+    def read(archive: ArchiveReader) -> _Identity:
+        is_as_written = expected_crc(archive) is not None
+        has_checksums = any(entry.crc for entry in archive.entries)
+        return _Identity(archive.metadata if is_as_written else None, has_checksums)
+
     try:
-        _check_tensors(location, options, outcome)
-    except CheckpointError as error:
-        outcome.problem = outcome.problem or str(error)
-    return outcome
-
-
-def _check_ours(location: str, options: Options, outcome: Outcome) -> bool:
-    """Check every byte of a file of ours, the headers included. Tell whether it is one."""
-
-    def identify(archive: ArchiveReader) -> Metadata | None:
-        outcome.has_checksums = any(entry.crc for entry in archive.entries)
-        return archive.metadata if expected_crc(archive) is not None else None
-
-    metadata = None
-    with suppress(CheckpointError):  # `_check_tensors` then reports the error
         folder, name = open_parent(location, options)
-        metadata = read_archive(folder, name, identify)
-    if metadata is None:
-        return False
+        return read_archive(folder, name, read)
+    except CheckpointError:  # `_check_tensors` then reports the error
+        return _Identity(None, has_checksums=True)
+
+
+def _check_ours(location: str, options: Options, metadata: Metadata) -> None:
+    """Check every byte of a file of ours and of its shards, the headers included."""
+    folder, name = open_parent(location, options)
     read_archive(folder, name, partial(_check_file, folder))
     for rank in range(len(metadata.shards)):
         read_shard(folder, metadata, location, rank, partial(_check_file, folder))
-    return True
 
 
 def _check_file(folder: Folder, archive: ArchiveReader) -> None:
@@ -148,35 +156,26 @@ def _check_file(folder: Folder, archive: ArchiveReader) -> None:
         check_whole(archive, folder, lambda view, _: advance(len(view)))
 
 
-def _check_tensors(location: str, options: Options, outcome: Outcome) -> None:
-    from ckptmgr.cli.trees import label, tensors_of
+def _check_tensors(location: str, options: Options, has_checksums: bool) -> Outcome:
+    from ckptmgr.cli.trees import damaged_tensors
     from ckptmgr.formats import open_checkpoint
     from ckptmgr.formats.numbering import require_finished
-    from ckptmgr.serialization.lazy import batches, read
 
-    with open_checkpoint(location, options) as source:
-        require_finished(source)
-        outcome.has_checksums &= source.format in ("zip", "dcp")
-        tensors = tensors_of(source.tree)
-        with progress("Verifying", sum(tensor.nbytes for tensor in tensors.values())) as advance:
-            for batch in batches(tensors, lambda path: tensors[path].nbytes):
-                try:
-                    read([tensors[path] for path in batch])
-                except DamagedError as error:
-                    outcome.problem = outcome.problem or str(error)
-                    for path in batch:
-                        try:
-                            read(tensors[path])
-                        except DamagedError:
-                            outcome.damaged_tensors.append(label(path))
-                advance(sum(tensors[path].nbytes for path in batch))
+    try:
+        with open_checkpoint(location, options) as source:
+            require_finished(source)
+            has_checksums = has_checksums and source.format in ("zip", "dcp")
+            problem, tensors = damaged_tensors(source.tree)
+    except CheckpointError as error:
+        return Outcome(location, str(error), has_checksums=has_checksums)
+    return Outcome(location, problem, tensors, has_checksums)
 
 
 def _line(outcome: Outcome) -> Text:
     if not outcome.problem:
         note = "" if outcome.has_checksums else " (it reads whole, but lacks checksums)"
         return output.text("ok    ", "green") + output.text(outcome.path + note)
-    tensors = outcome.damaged_tensors
-    more = f" and {len(tensors) - 10} more" if len(tensors) > 10 else ""
-    named = f"{outcome.path} is damaged in {', '.join(tensors[:10])}{more}."
-    return output.text("FAIL  ", "red") + output.text(named if tensors else outcome.problem)
+    problem = outcome.problem
+    if outcome.damaged_tensors:
+        problem = f"{outcome.path} is damaged in {join_truncated(outcome.damaged_tensors, 10)}."
+    return output.text("FAIL  ", "red") + output.text(problem)

@@ -10,7 +10,7 @@ from ckptmgr.config.base import AnyCase, Count, NotBool, OneOrMany, PathAsText, 
 
 Format = Literal["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors", "huggingface"]
 Precision = Literal["fp32", "fp16", "bf16"]
-Mode = Literal["trace", "script"]
+ScriptMode = Literal["trace", "script"]
 Dtype = Literal[
     "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"
 ]
@@ -82,7 +82,7 @@ class ExportConfig(Settings):
     dynamic_axes: dict[str, dict[Count, Name]] | None = None
     axis_ranges: dict[str, tuple[Size, Size]] | None = None
     tolerance: Annotated[float, NotBool, Field(ge=0, allow_inf_nan=False)] | None = None
-    mode: Annotated[Mode, AnyCase] = "trace"
+    mode: Annotated[ScriptMode, AnyCase] = "trace"
     opset: Count = Field(default=18, ge=7)
     tvm_compile: bool = True
 

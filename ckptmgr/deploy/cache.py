@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckptmgr.config.export import ExportConfig, Mode, Precision
+from ckptmgr.config.export import ExportConfig, Precision, ScriptMode
 from ckptmgr.deploy.copying import private_copy
 from ckptmgr.deploy.errors import ModelLoadError
 from ckptmgr.deploy.inputs import Inputs
@@ -40,7 +40,7 @@ def cached_torchscript(
     inputs: object,
     *,
     directory: Location | None = None,
-    mode: Mode = "trace",
+    mode: ScriptMode = "trace",
     precision: Precision = "fp32",
     device: str | torch.device = "cpu",
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,

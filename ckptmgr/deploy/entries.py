@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import NotRequired, TypedDict
 
-from ckptmgr.config.export import Format, Mode
+from ckptmgr.config.export import Format, ScriptMode
 from ckptmgr.secrets import mask_urls
 from ckptmgr.versions import installed, library_versions
 
@@ -56,7 +56,7 @@ class Entry(TypedDict, total=False):
     files: dict[str, FileDigest]
 
     # Each of the rest is for one or two formats.
-    mode: Mode
+    mode: ScriptMode
     keywords: list[str | None]
     opset: int
     builder: str

@@ -6,6 +6,7 @@ from torch import nn
 
 from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.catalog.folders import RunFolders
+from ckptmgr.catalog.listing import describe
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.config.policy import Retention, keeps_best, ranking
 from ckptmgr.deploy.artifact import Artifact
@@ -20,6 +21,8 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError, NotFoundError
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.objects.averages import Shadows, copy_in
+from ckptmgr.provenance import header_of, sources_of
+from ckptmgr.storage import open_parent
 from ckptmgr.weights import load_weights
 
 
@@ -80,9 +83,14 @@ class Exporter:
 
         inputs = self._inputs or self._read_inputs(copy)
         source = {"checkpoint": path, "weights": weights}
+        processor_files = {}
         if paths and "huggingface" in self._config.formats:
-            return Prepared(inputs, source, self._processor_files(path or paths[max(paths)]))
-        return Prepared(inputs, source)
+            processor_files = self._processor_files(path or paths[max(paths)])
+        return Prepared(inputs, source, processor_files, self._header(path) if path else {})
+
+    def _header(self, path: str) -> dict[str, str]:
+        folder, name = open_parent(path, self._folders.options_for(path))
+        return header_of(sources_of(describe(folder, name).metadata, {}))
 
     def _processor_files(self, path: str) -> dict[str, bytes]:
         with open_checkpoint(path, self._folders.options_for(path)) as reader:

@@ -43,7 +43,16 @@ class Probe(NamedTuple):
 class Job:
     """One export of a private copy of the model."""
 
-    def __init__(self, model: nn.Module, inputs: Inputs, config: ExportConfig, root: Path) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        config: ExportConfig,
+        root: Path,
+        header: Mapping[str, str],
+    ) -> None:
+        self.header = header
+        """Metadata for a safetensors file."""
         self.model = model
         self.inputs = inputs
         self.config = config
@@ -164,7 +173,9 @@ class Job:
 
 
 @contextmanager
-def open_job(model: nn.Module, inputs: Inputs, config: ExportConfig) -> Iterator[Job]:
+def open_job(
+    model: nn.Module, inputs: Inputs, config: ExportConfig, header: Mapping[str, str] | None = None
+) -> Iterator[Job]:
     """Cast a private copy, and try it on the inputs."""
     device = torch.device(config.device)
     with undisturbed(device), scratch_folder() as root:
@@ -173,7 +184,7 @@ def open_job(model: nn.Module, inputs: Inputs, config: ExportConfig) -> Iterator
         model.eval()
         if inputs:
             _ready_to_run(model)
-        job = Job(model, inputs, config, root)
+        job = Job(model, inputs, config, root, header or {})
         try:
             _ = job.signature  # fail now if the model does not run, and blame no format
             yield job

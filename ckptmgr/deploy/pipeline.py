@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ckptmgr.config.export import ExportConfig, Format, Mode, Precision
+from ckptmgr.config.export import ExportConfig, Format, Precision, ScriptMode
 from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.deploy.copying import private_copy, takes_all_ranks, unfilled
 from ckptmgr.deploy.entries import Entry, Source, new_entry
@@ -33,6 +33,8 @@ class Prepared(NamedTuple):
     inputs: Inputs
     source: Source
     processor_files: Mapping[str, bytes] = {}
+    header: Mapping[str, str] = {}
+    """What safetensors files say of their source."""
 
 
 def export(
@@ -48,7 +50,7 @@ def export(
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     axis_ranges: Mapping[str, tuple[int, int]] | None = None,
     tolerance: float | None = None,
-    mode: Mode = "trace",
+    mode: ScriptMode = "trace",
     opset: int = 18,
     tvm_compile: bool = True,
     checkpoint: Location | None = None,
@@ -82,7 +84,7 @@ def export(
     }
     config = ExportConfig(**settings)
     source = {"checkpoint": None if checkpoint is None else str(checkpoint)}
-    return export_with(model, config, Destination(directory, storage_options), source, {})
+    return export_with(model, config, Destination(directory, storage_options), source, {}, {})
 
 
 def export_with(
@@ -91,13 +93,14 @@ def export_with(
     destination: Destination,
     source: Source,
     processor_files: Mapping[str, bytes],
+    header: Mapping[str, str],
 ) -> dict[str, Artifact]:
     """Do what `export` does, given its settings as a config."""
     require(config)
     options = options_for(config.inputs, [destination.folder.url], destination.options)
 
     def prepare(copy: nn.Module) -> Prepared:
-        return Prepared(Inputs(copy, config, options), source, processor_files)
+        return Prepared(Inputs(copy, config, options), source, processor_files, header)
 
     coordinator = Coordinator(solo=not takes_all_ranks(model))
     return export_on_main(coordinator, "export()", model, config, destination, prepare)
@@ -167,10 +170,15 @@ def _export_copy(
         require_pretrained(model)
         with outcome.attempting("huggingface"):
             outcome.entries["huggingface"] = export_model(
-                model, config.precision, prepared.processor_files, prepared.source, destination
+                model,
+                config.precision,
+                prepared.processor_files,
+                prepared.source,
+                prepared.header,
+                destination,
             )
     if others := [name for name in config.formats if name != "huggingface"]:
-        with open_job(model, prepared.inputs, config) as job:
+        with open_job(model, prepared.inputs, config, prepared.header) as job:
             job.child.start()
             for name in others:
                 with outcome.attempting(name):

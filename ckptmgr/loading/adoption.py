@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ckptmgr.archive.metadata import Origin
 from ckptmgr.catalog.aside import DAMAGED, SET_ASIDE
 from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.listing import CatalogEntry
@@ -11,7 +10,7 @@ from ckptmgr.catalog.tombstones import Tombstone
 from ckptmgr.config import policy
 from ckptmgr.loading.choice import Choice
 from ckptmgr.loading.listing import MIRROR, Candidate, Home, OwnFolders
-from ckptmgr.secrets import mask_urls
+from ckptmgr.provenance import origin_of
 
 
 class Adoption(NamedTuple):
@@ -42,7 +41,7 @@ def resumed_run(
 ) -> Adoption:
     """On rank 0, return where a run stands after resuming `candidate`, read as `file`."""
     if candidate.is_outside:
-        origin = Origin(location=mask_urls(candidate.location), write_id=file.write_id)
+        origin = origin_of(candidate.location, file.path, file.write_id, number, weights_only=False)
         return new_run(choice)._replace(position=Position(origin=origin))
     listing = choice.listing
     others = [listing.file(each) for each in listing.candidates() if each != candidate]

@@ -103,7 +103,7 @@ def _choice_for(folders: RunFolders, listing: RunListing, source: ResumeSource) 
         source = source.path
     if isinstance(source, str) and source.isdecimal():  # as a command line gives it
         source = int(source)
-    if source is None or source == "":
+    if source is None or source == "" or _means_latest(source):
         if not listing.numbered:
             _warn_of_other_names(url, listing)
         return Choice(listing, listing.numbered, is_explicit=False)
@@ -119,6 +119,12 @@ def _choice_for(folders: RunFolders, listing: RunListing, source: ResumeSource) 
         present = join_truncated(dict.fromkeys(each.name for each in listing.numbered))
         raise NotFoundError(f"{url} has no checkpoint {source}. It has {present or 'none'}.")
     return Choice(listing, copies, is_explicit=True)
+
+
+def _means_latest(source: object) -> bool:
+    """Tell whether a source is the word that many scripts' flags take, and not a file's name."""
+    is_word = isinstance(source, str | os.PathLike) and os.fspath(source) == "latest"
+    return is_word and not os.path.lexists("latest")
 
 
 def _warn_of_other_names(url: str, listing: RunListing) -> None:
@@ -165,6 +171,8 @@ def _descends_from(listing: RunListing, location: str, options: Mapping[str, obj
     if newest.metadata is None or newest.metadata.origin is None:
         return False
     origin = newest.metadata.origin
+    if origin.weights_only:
+        return False
     # The location first: the source may have been deleted or overwritten since.
     if origin.location == mask_urls(location):
         return True

@@ -12,6 +12,7 @@ from ckptmgr.config import policy
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
 from ckptmgr.logs import Notice
+from ckptmgr.provenance import launch_without
 from ckptmgr.saving.layout import Layout, Mode
 from ckptmgr.saving.probe import probe
 from ckptmgr.storage import Folder, open_folder
@@ -105,6 +106,7 @@ class Destinations:
             generation=position.generation,
             local_only=not request.mirror,
             origin=position.origin,
+            launch=launch_without(self._config.storage_options),
             world_size=self._coordinator.size,
             versions=library_versions(),
         )

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Protocol, TypeVar
-from urllib.parse import unquote
 
 from ckptmgr.errors import (
     CheckpointError,
@@ -18,7 +17,7 @@ from ckptmgr.errors import (
     StorageError,
     join_truncated,
 )
-from ckptmgr.secrets import MASK, login_in, mask_urls
+from ckptmgr.secrets import mask_urls, without_password
 
 MIB = 1 << 20
 STALE_AFTER_S = 3600.0
@@ -264,17 +263,3 @@ def reporting(action: str, location: str) -> Iterator[None]:
         # A traceback shows the cause too, so one that quotes a secret is dropped.
         cause = error if mask_urls(masked) == reason else None
         raise StorageError(f"Cannot {action} {location}: {masked}", code) from cause
-
-
-def without_secrets(text: str, known: Iterable[str]) -> str:
-    """Return `text` with each of the `known` secrets masked, bar any too short to be told apart."""
-    for secret in known:
-        if len(secret) > 3:
-            text = text.replace(secret, MASK)
-    return text
-
-
-def without_password(text: str, url: str) -> str:
-    """Return `text` without the password in `url`, which a store may quote by itself."""
-    password = login_in(url).partition(":")[2]
-    return without_secrets(text, [password, unquote(password)])

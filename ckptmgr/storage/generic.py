@@ -17,6 +17,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 
 from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.secrets import without_password
 from ckptmgr.storage.base import (
     MIB,
     STALE_AFTER_S,
@@ -29,7 +30,6 @@ from ckptmgr.storage.base import (
     reporting,
     taken,
     temporary_name,
-    without_password,
 )
 
 _BUCKET_URL = re.compile(r"(.*::)?(abfss?|az|gcs|gs)://")

@@ -5,11 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from ckptmgr.archive.metadata import Metadata
+from ckptmgr.archive.metadata import Metadata, WeightsSource
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.catalog.listing import ranking_for, scores_beside
@@ -17,6 +17,7 @@ from ckptmgr.config.policy import Keep, ranked
 from ckptmgr.errors import CheckpointError, MismatchError, NotFoundError, join_truncated
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.logs import log, warn
+from ckptmgr.provenance import sources_of
 from ckptmgr.serialization.lazy import is_tensor, read_each
 from ckptmgr.storage import Location, open_folder
 from ckptmgr.weights.finding import bare_weights
@@ -55,6 +56,30 @@ def average(
         use_ema: Average the checkpoints' moving averages.
         storage_options: For the remote filesystem.
     """
+    found = average_with_sources(
+        sources, last, best, metric, mode, weights, use_ema, storage_options
+    )
+    return found.state
+
+
+class Averaged(NamedTuple):
+    """A mean, and the checkpoints that went into it, from oldest to newest."""
+
+    state: dict[str, Any]
+    sources: list[WeightsSource]
+
+
+def average_with_sources(
+    sources: Location | Iterable[Location | CheckpointInfo],
+    last: int | None,
+    best: int | None,
+    metric: str | None,
+    mode: Literal["min", "max"] | None,
+    weights: Iterable[float] | None,
+    use_ema: bool,
+    storage_options: Mapping[str, object] | None,
+) -> Averaged:
+    """Do the work of `average`, which describes the arguments."""
     if last is not None and best is not None:
         raise CheckpointError("Pass last or best to average, not both.")
     if isinstance(sources, str | os.PathLike):
@@ -74,11 +99,13 @@ def average(
         )
     shares = dict(zip(sorted(chosen), _check_weights(weights, len(chosen)), strict=True))
     mean = _Mean()
+    taken: list[WeightsSource] = []
     for index in reversed(chosen):
         with open_checkpoint(given[index], storage_options) as source:
             mean.add(bare_weights(source, use_ema), shares[index], source.location)
             log.info("Averaged in %s", source.location)
-    return mean.result()
+            taken = sources_of(source.metadata, source.header) + taken
+    return Averaged(mean.result(), taken)
 
 
 def _in_folder(

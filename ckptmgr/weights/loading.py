@@ -78,7 +78,8 @@ def load_weights(
     destination = Destination(model=module, modules={"model": module}, device=device)
     coordinator = Coordinator(solo=True)
     with coordinator.call("load_weights()"):
-        return warm_start(coordinator, opening, options, destination)
+        report, _ = warm_start(coordinator, opening, options, destination)
+    return report
 
 
 def initialize(run: Run, init: InitFrom, skip: Collection[str]) -> None:
@@ -108,7 +109,8 @@ def initialize(run: Run, init: InitFrom, skip: Collection[str]) -> None:
         elsewhere=elsewhere.get("model", ()),
         guard=run.tracker.loading,
     )
-    report = warm_start(coordinator, opening, init, destination)
+    report, origin = warm_start(coordinator, opening, init, destination)
+    run.tracker.advance(run.tracker.position._replace(origin=origin))
     if "model" not in skip:
         for average in copied.values():
             average.start()

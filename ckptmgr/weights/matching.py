@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ckptmgr.archive.metadata import Origin
 from ckptmgr.config.weights import WeightOptions
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader, keys, pretrained
@@ -36,6 +37,7 @@ class Offered(NamedTuple):
     about: ObjectMetadata
     location: str
     unknown: Sequence[str]
+    origin: Origin
     adapter_keys: Collection[str] | None = None
 
 

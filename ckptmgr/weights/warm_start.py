@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from ckptmgr.archive.metadata import Origin
 from ckptmgr.config.weights import WeightOptions
 from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import MismatchError
@@ -22,6 +23,7 @@ from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.internals import with_versions
 from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.module_state import live_state
+from ckptmgr.provenance import origin_of
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.weights.finding import cast, find_weights
@@ -51,7 +53,7 @@ def warm_start(
     opening: Callable[[], AbstractContextManager[CheckpointReader]],
     options: WeightOptions,
     destination: Destination,
-) -> WeightsReport:
+) -> tuple[WeightsReport, Origin]:
     """Have rank 0 open a checkpoint, and put its weights into every rank's modules."""
     model = destination.model
     with ExitStack() as files:
@@ -84,7 +86,7 @@ def warm_start(
     if offered.about.get(LOCAL):
         text = only_rank_0s(picked.report.source, offered.about[LOCAL])
         coordinator.warn("rank-0-weights", text)
-    return picked.report
+    return picked.report, offered.origin
 
 
 def _offer(
@@ -95,7 +97,10 @@ def _offer(
     (values, about), access = gain_access(
         (weights.values, found.about), reader.size, destination.device
     )
-    return Offered(values, about, reader.location, reader.unknown, weights.adapter_keys), access
+    number = reader.metadata.number if reader.metadata else None
+    origin = origin_of(reader.location, reader.location, reader.write_id, number, weights_only=True)
+    offered = Offered(values, about, reader.location, reader.unknown, origin, weights.adapter_keys)
+    return offered, access
 
 
 def _hash_frozen_shards(coordinator: Coordinator, model: nn.Module, offered: Offered) -> Digests:

@@ -127,6 +127,11 @@ MODELS = {
 }
 
 
+def split_safetensors(content):
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), content[end:]
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_folder_is_what_save_pretrained_writes(tmp_path, name):
     model = MODELS[name]()
@@ -136,7 +141,16 @@ def test_the_folder_is_what_save_pretrained_writes(tmp_path, name):
     assert files_in(folder).keys() == files_in(own).keys()
     assert_same(tensors_in(folder), tensors_in(own))
     assert configs_in(folder) == configs_in(own)
-    assert files_in(live.path) == files_in(folder)
+    (info,) = ckptmgr.list_checkpoints(tmp_path / "run")
+    for file, content in files_in(folder).items():
+        if file.endswith(".safetensors"):  # only a checkpoint's weights can name their source
+            header, data = split_safetensors(content)
+            (source,) = json.loads(header["__metadata__"].pop("ckptmgr_sources"))
+            assert source["write_id"] == info.write_id
+            assert (header, data) == split_safetensors(files_in(live.path)[file])
+        else:
+            assert content == files_in(live.path)[file]
+    assert files_in(live.path).keys() == files_in(folder).keys()
     assert type(deploy.load(tmp_path / "out", "huggingface")) is type(model)
     assert (
         torch.load(tmp_path / "run/checkpoint-0.pth")["model"].keys() == model.state_dict().keys()

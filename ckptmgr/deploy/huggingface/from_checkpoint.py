@@ -24,6 +24,7 @@ from ckptmgr.logs import warn
 from ckptmgr.objects.huggingface.records import PROCESSOR_FILES, Description
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
 from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.provenance import header_of, sources_of
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import read
 from ckptmgr.weights.finding import find_weights
@@ -42,7 +43,8 @@ def export_checkpoint(
     """Write, check and publish the folder. Local disk holds one of its files at a time."""
     source = {"checkpoint": reader.location, "weights": "ema" if use_ema else "live"}
     with failing_as(ConversionError, f"Cannot convert {reader.location} to huggingface"):
-        servable = _servable(reader, use_ema, prefix)
+        header = header_of(sources_of(reader.metadata, reader.header))
+        servable = _servable(reader, use_ema, prefix)._replace(header=header)
         dtype = servable.dtype_for(precision)
         with scratch_folder() as scratch:
             files = _files(servable, dtype, scratch)

@@ -67,6 +67,7 @@ def export_model(
     precision: Precision,
     processor_files: Mapping[str, bytes],
     source: Source,
+    header: Mapping[str, str],
     destination: Destination,
 ) -> Entry:
     """Write, check and publish the folder of a private copy, whose weights stay as they are."""
@@ -74,6 +75,7 @@ def export_model(
         with failing_as(ConversionError, "Cannot convert the model to huggingface"):
             _write_code_and_card(model, scratch)
             servable = _servable(model)
+            servable = servable._replace(header={**servable.header, **header})
             dtype = servable.dtype_for(precision)
             for name, text in servable.configs(dtype).items():
                 (scratch / name).write_bytes(text)

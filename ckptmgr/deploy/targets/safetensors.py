@@ -15,7 +15,7 @@ from ckptmgr.weights import save_safetensors
 def build(job: Job) -> Built:
     """Write `model.safetensors`."""
     path = job.scratch() / "model.safetensors"
-    save_safetensors(job.model, path)
+    save_safetensors(job.model, path, metadata=job.header)
     return Built(path, {}, ("safetensors",))
 
 

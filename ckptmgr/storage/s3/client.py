@@ -15,7 +15,8 @@ from botocore.parsers import ResponseParserError
 
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.logs import warn
-from ckptmgr.storage.base import UNREACHABLE, reporting, without_secrets
+from ckptmgr.secrets import without_secrets
+from ckptmgr.storage.base import UNREACHABLE, reporting
 from ckptmgr.storage.s3.options import Options, check_options, connect, secrets_in
 
 T = TypeVar("T")

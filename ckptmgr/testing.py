@@ -66,7 +66,8 @@ def _interrupt(
             restored = value_hashes(objects)
             seen += [_step(objects, step, n) for n in range(stop + 1, len(unbroken))]
     for n, (expected, found) in enumerate(zip(unbroken, seen, strict=True)):
-        if not (changed := _differing(expected, found)):
+        changed = _differing(expected, found)
+        if not changed:
             continue
         if n <= stop:
             return (
@@ -79,7 +80,8 @@ def _interrupt(
         # last.
         lost = [key for key in _differing(unbroken[stop], restored) if key in changed]
         lost.sort(key=lambda key: restored.get(key, "None") == "None")
-        if lost := [key for key in lost if not key.startswith("step()")]:
+        lost = [key for key in lost if not key.startswith("step()")]
+        if lost:
             return (
                 f"{start}. The resume did not restore {_one_each(lost)}. Register what holds it, "
                 "in state= or rank_state=."

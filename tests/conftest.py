@@ -51,6 +51,13 @@ def caplog(caplog):
     caplog.handler.removeFilter(ours)
 
 
+@pytest.fixture(params=["direct", "planned"])
+def either_read(request, monkeypatch):
+    """Has a load read directly, as a lone process on the CPU does, or by a plan, as any other."""
+    if request.param == "planned":
+        monkeypatch.setattr("ckptmgr.loading.fetch.is_distributed", lambda: True)
+
+
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
     directory = tmp_path_factory.mktemp("s3")

@@ -89,6 +89,12 @@ def codes(caplog):
     return [record.code for record in caplog.records if hasattr(record, "code")]
 
 
+def warned(caplog, code):
+    """Return the text of each warning with this code, one to a line."""
+    records = (record for record in caplog.records if getattr(record, "code", None) == code)
+    return "\n".join(record.getMessage() for record in records)
+
+
 def numbers(manager):
     return [info.number for info in manager.checkpoints()]
 

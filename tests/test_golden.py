@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckptmgr
 from tests.distributed.launch import launch
-from tests.helpers import REPO, assert_same
+from tests.helpers import REPO, assert_same, codes
 
 GOLDEN = REPO / "tests/golden"
 
@@ -31,7 +31,7 @@ def test_a_format_1_checkpoint_resumes_whole(tmp_path, caplog):
     assert manager.resume() == 4
     assert manager.resumed_from.metrics == {"loss": 2.0}
     # The libraries may have moved on since.
-    assert [message for message in caplog.messages if "have changed" not in message] == []
+    assert set(codes(caplog)) <= {"changed-since-save"}
     assert model.weight.tolist() == ema.module.weight.tolist() == [[0.5, 0.0]]
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1.0, 2.0]]
     assert optimizer.param_groups[0]["lr"] == 0.25

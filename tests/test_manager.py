@@ -10,7 +10,7 @@ import torch
 
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, Every, Keep, MismatchError, NotFoundError
-from tests.helpers import Training, assert_same, counting, numbers, write_run
+from tests.helpers import Training, assert_same, codes, counting, numbers, warned, write_run
 
 
 @pytest.mark.parametrize("async_save", [False, True])
@@ -60,7 +60,7 @@ def test_a_folder_from_plain_torch_save_resumes_and_goes_on(tmp_path, caplog):
     assert manager.resume() == 3
     assert_same(resumed.state()[:4], saved.state()[:4])
     assert_same(resumed.ema.module.state_dict(), data["model_ema"])
-    assert [record.message.count("no random streams") for record in caplog.records] == [1]
+    assert codes(caplog) == ["no-random-streams"]
     manager.save(3)
     assert os.listdir(tmp_path) == ["checkpoint-3.pth"]
 
@@ -126,7 +126,7 @@ def test_skip_and_allow_missing(tmp_path):
 def test_state_that_the_script_no_longer_carries_draws_a_warning(tmp_path, caplog):
     Training().manager(tmp_path).save(0)
     Training().manager(tmp_path, model_ema=None).resume()
-    assert "also holds model_ema, which is not registered" in caplog.text
+    assert "model_ema" in warned(caplog, "unregistered-object")
 
 
 def test_a_named_checkpoint_is_replaced_but_never_pruned_or_auto_resumed(tmp_path):

@@ -28,11 +28,13 @@ from ckptmgr.storage import local, open_folder
 from tests.helpers import (
     Training,
     assert_same,
+    codes,
     counting,
     damage,
     files_in,
     numbers,
     run_python,
+    warned,
     write_run,
 )
 
@@ -147,7 +149,7 @@ class Test3NoSilentRestart:
     def test_named_checkpoints_alone_draw_a_warning(self, tmp_path, caplog):
         counting(tmp_path)[0].save(3, name="best")
         assert counting(tmp_path)[0].resume() == 0
-        assert "holds checkpoint-best.pth but no numbered checkpoint" in caplog.text
+        assert "checkpoint-best.pth" in warned(caplog, "no-numbered-checkpoint")
 
 
 class Test4DamageIsNeverLoaded:
@@ -159,7 +161,7 @@ class Test4DamageIsNeverLoaded:
         assert manager.resume() == 2
         assert box["value"] == 1
         assert numbers(manager) == [0, 1, 2, 3]
-        assert [r.message.count("is damaged") for r in caplog.records] == [1, 1]
+        assert codes(caplog) == ["damaged-checkpoint"] * 2
         manager.save(2)
         assert numbers(manager) == [1, 2]
         assert manager.resume() == 3
@@ -322,7 +324,7 @@ class Test7ARequeueRunsTheSameCommand:
         write_run(tmp_path / "run", [3])
         manager, _ = counting(tmp_path / "run")
         assert manager.resume(source) == 11
-        assert "will be refused" in caplog.text
+        assert "not-the-newest" in codes(caplog)
         with pytest.raises(ConflictError):
             manager.save(11)
         manager.restart()
@@ -337,7 +339,7 @@ class Test7ARequeueRunsTheSameCommand:
         assert caplog.text == ""
         assert manager.resume(tmp_path / "run/checkpoint-1.pth") == 2
         assert box["value"] == 1
-        assert f"has reached {tmp_path}/run/checkpoint-2.pth" in caplog.text
+        assert f"{tmp_path}/run/checkpoint-2.pth" in warned(caplog, "not-the-newest")
         with pytest.raises(ConflictError, match="rollback"):
             manager.save(3)
 

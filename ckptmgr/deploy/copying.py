@@ -18,6 +18,7 @@ from ckptmgr.deploy.errors import failing_as
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_a, is_sharded
 from ckptmgr.objects.fsdp import FLAT
+from ckptmgr.objects.module_tree import all_parameters
 from ckptmgr.objects.wrappers import bare
 
 _FSDP1 = "FullyShardedDataParallel"
@@ -33,7 +34,7 @@ def takes_all_ranks(model: object) -> bool:
     if not isinstance(model, nn.Module):
         return False
     has_fsdp = any(is_a(part, _FSDP1, _FSDP2) for part in model.modules())
-    return has_fsdp or any(map(is_sharded, model.parameters()))
+    return has_fsdp or any(map(is_sharded, all_parameters(model)))
 
 
 def unfilled(model: nn.Module) -> list[str]:

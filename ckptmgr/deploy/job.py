@@ -20,6 +20,7 @@ from ckptmgr.deploy.inputs import BATCH, DTYPES, Inputs, call
 from ckptmgr.deploy.outputs import flatten, plain_module
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_a
+from ckptmgr.objects.module_tree import all_parameters
 from ckptmgr.objects.random_streams import streams_kept
 
 
@@ -234,7 +235,7 @@ def _cast(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _ready_to_run(model: nn.Module) -> None:
-    for parameter in model.parameters():
+    for parameter in all_parameters(model):
         parameter.requires_grad_(False)
     for part in model.modules():
         # An artifact takes no cache of keys and values, so the graph need not build one.

@@ -97,12 +97,12 @@ def average_with_sources(
             f"The run does not rank by {metric!r}. "
             "Say whether low or high is best, with mode min or max."
         )
-    shares = dict(zip(sorted(chosen), _check_weights(weights, len(chosen)), strict=True))
+    weight_of = dict(zip(sorted(chosen), _check_weights(weights, len(chosen)), strict=True))
     mean = _Mean()
     taken: list[WeightsSource] = []
     for index in reversed(chosen):
         with open_checkpoint(given[index], storage_options) as source:
-            mean.add(bare_weights(source, use_ema), shares[index], source.location)
+            mean.add(bare_weights(source, use_ema), weight_of[index], source.location)
             log.info("Averaged in %s", source.location)
             taken = sources_of(source.metadata, source.header) + taken
     return Averaged(mean.result(), taken)
@@ -122,14 +122,14 @@ def _in_folder(
 
 def _records_of(
     sources: list[Location | CheckpointInfo], options: Mapping[str, object] | None
-) -> list[Metadata | None]:
+) -> list[Metadata]:
     """Return each checkpoint's metadata, with the metrics that were added since its save."""
     found = []
     for source in sources:
         with open_checkpoint(source, options) as opened:
             found.append((opened.location, opened.write_id, opened.metadata or Metadata()))
     scores = scores_beside(((location, write_id) for location, write_id, _ in found), options)
-    records: list[Metadata | None] = []
+    records: list[Metadata] = []
     for source, (_, write_id, record) in zip(sources, found, strict=True):
         # An info from a manager has the scores that were added in the mirror too.
         listed = {}
@@ -141,17 +141,19 @@ def _records_of(
 
 
 def _choose(
-    given: list[Location | CheckpointInfo], records: list[Metadata | None], rule: Keep
+    given: list[Location | CheckpointInfo], records: list[Metadata], rule: Keep
 ) -> list[int]:
     """Return the positions of the checkpoints to take, from oldest to newest."""
     order = list(range(len(given)))
-    numbers = [number for source in given if (number := _number_of(source)) is not None]
+    numbers = [number for number in map(_number_of, given) if number is not None]
     if len(numbers) == len(given):
         order.sort(key=numbers.__getitem__)
     if rule.best:
-        scores = {age: getattr(records[index], "metrics", {}) for age, index in enumerate(order)}
-        order = [order[age] for age in sorted(ranked(rule, scores)[: rule.best])]
-    order = order[-(rule.last or len(order)) :]
+        scores = {age: records[index].metrics for age, index in enumerate(order)}
+        best_ages = ranked(rule, scores)[: rule.best]
+        order = [order[age] for age in sorted(best_ages)]
+    if rule.last:
+        order = order[-rule.last :]
     if not order:
         lack = f"no checkpoint has a score for {rule.metric!r}" if given else "sources is empty"
         raise NotFoundError(f"There is nothing to average: {lack}.")
@@ -194,43 +196,40 @@ class _Mean:
     def add(self, values: Mapping[str, Any], weight: float, location: str) -> None:
         """Add one checkpoint's weights, which may still be lazy."""
         if not self._newest:
-            self._newest, self._location = dict(values), location
-            fixed = {key: value for key, value in values.items() if not _is_averaged(value)}
-            for key, value in read_each(fixed):  # a copy frees the buffer that it was read into
-                self._values[key] = value.clone() if isinstance(value, torch.Tensor) else value
+            self._begin(values, location)
         self._check(values, location)
+        if not weight:
+            return
         self._total += weight
-        for key, value in read_each(
-            {k: v for k, v in values.items() if weight and _is_averaged(v)}
-        ):
+        averaged = {key: value for key, value in values.items() if _is_averaged(value)}
+        for key, value in read_each(averaged):
             tensor = value.detach().to_dense()
             if key in self._values:
                 _move(self._values[key], tensor, weight / self._total)
             else:
-                wide = tensor.dtype if tensor.element_size() >= 4 else torch.float32
-                self._values[key] = torch.empty(tensor.shape, dtype=wide, device="cpu").copy_(
-                    tensor
-                )
+                self._values[key] = _widened(tensor)
 
     def result(self) -> dict[str, Any]:
         """Return the mean, once."""
-        return {
-            key: self._values.pop(key).to(like.dtype)
-            if _is_averaged(like)
-            else self._values.pop(key)
-            for key, like in self._newest.items()
-        }
+        mean = {}
+        for key, newest in self._newest.items():
+            value = self._values.pop(key)
+            mean[key] = value.to(newest.dtype) if _is_averaged(newest) else value
+        return mean
+
+    def _begin(self, values: Mapping[str, Any], location: str) -> None:
+        """Note the newest checkpoint, and take from it what is not averaged."""
+        self._newest = dict(values)
+        self._location = location
+        fixed = {key: value for key, value in values.items() if not _is_averaged(value)}
+        for key, value in read_each(fixed):  # a copy frees the buffer that it was read into
+            self._values[key] = value.clone() if isinstance(value, torch.Tensor) else value
 
     def _check(self, values: Mapping[str, object], location: str) -> None:
-        def kind(value: Any) -> object:
-            return value.shape if _is_averaged(value) else None
-
         differing = [key for key in self._newest if key not in values]
-        differing += [
-            key
-            for key, value in values.items()
-            if key not in self._newest or kind(value) != kind(self._newest[key])
-        ]
+        for key, value in values.items():
+            if key not in self._newest or _form(value) != _form(self._newest[key]):
+                differing.append(key)
         if differing:
             raise MismatchError(
                 f"{location} and {self._location} differ in the presence or shape of "
@@ -238,15 +237,25 @@ class _Mean:
             )
 
 
+def _form(value: Any) -> torch.Size | None:
+    return value.shape if _is_averaged(value) else None
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous copy in at least fp32."""
+    dtype = tensor.dtype if tensor.element_size() >= 4 else torch.float32
+    return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
+
+
 def _is_averaged(value: Any) -> bool:
     return is_tensor(value) and bool(value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-def _move(mean: torch.Tensor, tensor: torch.Tensor, share: float) -> None:
-    """Move `mean` a share of the way to `tensor`, a slice at a time to bound the memory."""
-    for part, other in zip(
-        mean.view(-1).split(_SLICE), tensor.reshape(-1).split(_SLICE), strict=True
-    ):
+def _move(mean: torch.Tensor, tensor: torch.Tensor, fraction: float) -> None:
+    """Move `mean` a fraction of the way to `tensor`, a slice at a time to bound the memory."""
+    parts = mean.view(-1).split(_SLICE)
+    others = tensor.reshape(-1).split(_SLICE)
+    for part, other in zip(parts, others, strict=True):
         target = other.to(part.dtype)
         # A mask's infinities are equal, and their difference is NaN.
-        part.add_((target - part).masked_fill_(target == part, 0), alpha=share)
+        part.add_((target - part).masked_fill_(target == part, 0), alpha=fraction)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from ckptmgr.objects.module_state import captured_state
 from ckptmgr.progress import progress
 from ckptmgr.serialization.lazy import read
 from ckptmgr.storage import Location, open_parent
-from ckptmgr.threads import Task, run_parallel
+from ckptmgr.threads import run_parallel
 from ckptmgr.weights.finding import cast, module_of
 
 _MOST_LITERAL_CHARACTERS = 1 << 20  # Python's parser takes hundreds of bytes for each
@@ -75,46 +76,60 @@ def save_safetensors(
         raise CheckpointError(f"dtype must be a floating-point torch.dtype, not {dtype!r}.")
     state = weights if isinstance(weights, Mapping) else captured_state(module_of(weights))
     tensors, ties = _untie(state)
-    dtypes = {k: dtype if dtype and t.is_floating_point() else t.dtype for k, t in tensors.items()}
+    dtypes = {key: _stored_dtype(tensor, dtype) for key, tensor in tensors.items()}
     order = sorted(tensors, key=lambda key: -dtypes[key].itemsize)  # so that each is aligned
     text = {"format": "pt"} | _as_text(metadata) | ties  # transformers looks for `format`
     header = header_for({key: (dtypes[key], tensors[key].shape) for key in order}, text)
     size = len(header) + sum(tensors[key].numel() * dtypes[key].itemsize for key in order)
-    pieces = (_bytes_of(key, tensors[key], dtypes[key]) for key in order)
+    values = (_bytes_of(key, tensors[key], dtypes[key]) for key in order)
+    pieces = chain([memoryview(header)], values)
     folder, name = open_parent(location, storage_options)
 
     def write(chunk: memoryview, offset: int) -> None:
         upload.write(chunk, offset)
         advance(len(chunk))
 
-    def writes() -> Iterator[Task]:
-        step, piece = folder.chunk_size(size), memoryview(header)
-        for offset in range(0, size, step):
-            rest = chunk = allocate(min(step, size - offset))
-            while rest:
-                piece = piece or next(pieces)
-                count = min(len(rest), len(piece))
-                copy(rest[:count], piece[:count])
-                rest, piece = rest[count:], piece[count:]
-            yield partial(write, chunk, offset)
-
     with folder.create(name, size) as upload, progress("Saving", size) as advance:
-        run_parallel(writes(), folder.workers)
+        chunks = _chunks(pieces, size, folder.chunk_size(size))
+        run_parallel((partial(write, chunk, offset) for chunk, offset in chunks), folder.workers)
         upload.commit(replace=True)
+
+
+def _stored_dtype(tensor: torch.Tensor, wanted: torch.dtype | None) -> torch.dtype:
+    if wanted is not None and tensor.is_floating_point():
+        return wanted
+    return tensor.dtype
+
+
+def _chunks(
+    pieces: Iterator[memoryview], size: int, chunk_bytes: int
+) -> Iterator[tuple[memoryview, int]]:
+    """Copy `size` bytes from pieces of any length into chunks. Yield each with its offset."""
+    piece = memoryview(b"")
+    for offset in range(0, size, chunk_bytes):
+        chunk = allocate(min(chunk_bytes, size - offset))
+        unfilled = chunk
+        while unfilled:
+            piece = piece or next(pieces)
+            count = min(len(unfilled), len(piece))
+            copy(unfilled[:count], piece[:count])
+            unfilled = unfilled[count:]
+            piece = piece[count:]
+        yield chunk, offset
 
 
 def _untie(state: Mapping[Any, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Return the tensors to store, and for each other name the one that it is tied to."""
-    tensors, ties = {}, {}
-    first_name: dict[object, str] = {}
+    tensors = {}
+    ties = {}
+    first_names: dict[object, str] = {}
     for key, value in state.items():
-        if reason := _why_unfit(key, value):
+        reason = _why_unfit(key, value)
+        if reason:
             raise CheckpointError(f"Cannot save {key!r} as safetensors: {reason}. Leave it out.")
-        if (
-            value.numel()
-            and (first := first_name.setdefault(tie_of(value), key)) != key
-            and "." in key
-        ):
+        first = first_names.setdefault(tie_of(value), key) if value.numel() else key
+        # A name without a dot could not be told from a setting in the metadata.
+        if first != key and "." in key:
             ties[key] = first
         else:
             tensors[key] = value
@@ -138,10 +153,15 @@ def _bytes_of(key: str, tensor: torch.Tensor, dtype: torch.dtype) -> memoryview:
 
 
 def _as_text(metadata: object) -> dict[str, str]:
+    if metadata is None:
+        return {}
     try:
-        values = {} if metadata is None else record_args(metadata)
-    except CheckpointError as error:
-        raise CheckpointError(str(error).replace("args", "metadata", 1)) from None
+        values = record_args(metadata)
+    except CheckpointError:
+        raise CheckpointError(
+            "metadata must be a Namespace, mapping, dataclass or other config that a manager takes "
+            f"as args, not a {type(metadata).__name__}."
+        ) from None
     return {
         str(key): value if isinstance(value, str) else json.dumps(value, default=_as_json)
         for key, value in values.items()

@@ -163,7 +163,7 @@ def test_close_raises_while_it_is_behind_and_a_restart_catches_up(disk, mirror, 
             call()
     manager, _ = counting(disk, mirror=mirror, keep=Keep(last=2))
     assert manager.resume() == 4
-    assert "the mirror may be ahead" in caplog.text
+    assert "mirror-may-be-ahead" in codes(caplog)
     assert numbers(manager)[-2:] == [2, 3]
     link.is_down = False
     manager.close()

@@ -176,7 +176,7 @@ def damage_each_share(rank, root):
         box["payload"].zero_()
         assert manager.resume() == 1
         assert_equal(box["payload"], torch.arange(30_000.0))
-    return sum("Falling back" in each for each in said)
+    return sum("[damaged-checkpoint]" in each for each in said)
 
 
 def test_damage_in_any_ranks_share_makes_all_fall_back(tmp_path):

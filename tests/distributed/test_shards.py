@@ -26,7 +26,15 @@ from ckptmgr.catalog.names import shards
 from ckptmgr.storage import local, open_folder
 from tests.distributed.launch import launch
 from tests.distributed.layouts import Job
-from tests.helpers import counting, damage, files_in, join_background_saves, numbers, write_run
+from tests.helpers import (
+    codes,
+    counting,
+    damage,
+    files_in,
+    join_background_saves,
+    numbers,
+    write_run,
+)
 
 SHARDED = {"sharded": True, "length": 10_000}
 
@@ -163,7 +171,7 @@ def test_a_bad_shard_means_an_older_checkpoint_and_is_moved_aside(tmp_path, capl
         counting(tmp_path, **SHARDED)[0].resume(1)
     manager, start = resumed(tmp_path)
     assert start == 1
-    assert "Falling back" in caplog.text
+    assert "damaged-checkpoint" in codes(caplog)
     manager.save(1)
     assert saves_in(tmp_path) == (["checkpoint-0.pth", "checkpoint-1.pth"],) * 2
     (aside,) = tmp_path.glob("damaged-*")

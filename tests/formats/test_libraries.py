@@ -8,7 +8,7 @@ from torch import nn
 
 import ckptmgr
 from ckptmgr import CheckpointManager, DamagedError, MismatchError
-from tests.helpers import Training, assert_same
+from tests.helpers import Training, assert_same, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -59,7 +59,7 @@ def test_a_lightning_run_continues_in_a_plain_loop(tmp_path, caplog, at_epoch_en
     net, optimizer, scheduler = small_run()
     manager = CheckpointManager(tmp_path, model=net, optimizer=optimizer, scheduler=scheduler)
     assert manager.resume(tmp_path / "step=6.ckpt") == 2
-    assert "also holds class_weights, which is left out" in caplog.text
+    assert "class_weights" in warned(caplog, "unused-weights")
     for _ in range(2, 4):
         for batch in BATCHES:
             optimizer.zero_grad()
@@ -93,7 +93,7 @@ def test_lightning_within_an_epoch_and_under_weight_averaging(tmp_path, caplog):
     file, ema = torch.load(path, weights_only=False), torch.optim.swa_utils.AveragedModel(net)
     manager = CheckpointManager(tmp_path, model=net, optimizer=optimizer, model_ema=ema)
     assert manager.resume(path) == 1
-    assert "saved within that epoch, after 4 steps" in caplog.text
+    assert "after 4 steps" in warned(caplog, "guessed-n")
     assert torch.equal(net[0].weight, file["current_model_state"]["net.0.weight"])
     assert torch.equal(ema.module[0].weight, file["state_dict"]["net.0.weight"])
     assert ema.n_averaged == file["averaging_state"]["n_averaged"] > 0
@@ -175,7 +175,7 @@ def test_an_accelerate_run_resumes(tmp_path, caplog, safe):
     new, new_critic = Training(seed=1), nn.Linear(2, 2)
     manager = new.manager(tmp_path, scaler=None, model_ema=None, state={"model_1": new_critic})
     assert manager.resume(folder) == 2
-    assert "counts saves, not epochs or steps" in caplog.text
+    assert "counts saves" in warned(caplog, "guessed-n")
     assert_same([new.state()[:3], torch.rand(3)], [expected, draw])
     assert_same(new_critic.state_dict(), critic.state_dict())
     for name, start in (("epoch_3", 4), ("step_70", 70), ("latest", 10)):

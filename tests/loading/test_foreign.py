@@ -10,7 +10,7 @@ import torch
 
 from ckptmgr import CheckpointManager, DamagedError, Keep, MismatchError
 from tests.formats import writers
-from tests.helpers import Training, assert_same
+from tests.helpers import Training, assert_same, codes, warned
 
 
 @pytest.fixture
@@ -48,8 +48,8 @@ def test_a_4m_folder_carries_on_and_its_script_resumes_from_ours(tmp_path, caplo
     new, balancer = Training(seed=1), torch.nn.Linear(1, 1, bias=False)
     manager = plain(new, tmp_path, loss_balancer=balancer, keep=Keep(last=2))
     assert manager.resume() == 11
-    assert "no state for scheduler, which its writer does not save" in caplog.text
-    assert "no random streams" in caplog.text
+    assert "for scheduler, which its writer" in warned(caplog, "never-saved")
+    assert "no-random-streams" in codes(caplog)
     assert_same(new.ema.module.state_dict(), saved.ema.module.state_dict())
     for part in (0, 1, 3):
         assert_same(new.state()[part], saved.state()[part])
@@ -73,7 +73,7 @@ def test_a_torn_newest_file_falls_back(tmp_path, caplog, saved, save):
     os.truncate(path, path.stat().st_size - 100)
     manager = plain(Training(), tmp_path)
     assert manager.resume() == 1
-    assert "cut short" in caplog.text
+    assert "cut short" in warned(caplog, "damaged-checkpoint")
     manager.save(1)
     assert len(list(tmp_path.glob("damaged-*/checkpoint-1.pth"))) == 1
 
@@ -114,7 +114,7 @@ def test_nanogpt_goes_on_at_its_iteration(tmp_path, caplog, saved, iteration):
     manager = plain(new := Training(seed=1), tmp_path / "run", model_ema=None)
     assert manager.resume(tmp_path) == iteration
     assert_same(new.state()[:2], [model, optimizer])
-    assert "no state for scheduler, scaler, which nanoGPT does not save" in caplog.text
+    assert "scheduler, scaler, which nanoGPT" in warned(caplog, "never-saved")
     manager.save(iteration)
 
 
@@ -141,7 +141,7 @@ def test_a_dcp_folder_gets_its_whole_number_keys_back(tmp_path, caplog, saved):
     new = Training(seed=1)
     objects = {"model": new.model, "optimizer": new.optimizer, "scheduler": scheduler(new)}
     assert CheckpointManager(tmp_path, **objects).resume(tmp_path / "step-40") == 40
-    assert "taken as a count of finished steps" in caplog.text
+    assert "finished steps" in warned(caplog, "guessed-n")
     assert_same(new.state()[1]["state"], saved.state()[1]["state"])
     assert objects["scheduler"].milestones == {30: 1}
 
@@ -163,7 +163,7 @@ def test_what_only_one_side_has_is_reported(tmp_path, caplog, saved):
         plain(Training(), tmp_path).resume()
     caplog.clear()
     plain(Training(), tmp_path).resume(allow_missing=["model_ema", "scheduler"])
-    assert "also holds loss_balancer, which is not registered" in caplog.text
+    assert "loss_balancer" in warned(caplog, "unregistered-object")
     assert "scheduler" not in caplog.text
 
 
@@ -186,7 +186,7 @@ def test_a_requeue_goes_on_from_the_runs_own_newest(tmp_path, saved):
 def test_a_new_run_beside_another_tools_files_warns(tmp_path, caplog):
     (tmp_path / "checkpoint-3.pth.tar").touch()
     assert plain(Training(), tmp_path).resume() == 0
-    assert "holds checkpoint-3.pth.tar but no numbered checkpoint" in caplog.text
+    assert "checkpoint-3.pth.tar" in warned(caplog, "no-numbered-checkpoint")
 
 
 def test_a_damaged_source_raises(tmp_path):
@@ -199,4 +199,4 @@ def test_an_epoch_that_could_mean_either_draws_a_warning(tmp_path, caplog):
     model = torch.nn.Linear(1, 1)
     torch.save({"epoch": 9, "state_dict": model.state_dict()}, tmp_path / "old.pth")
     assert CheckpointManager(tmp_path / "new", model=model).resume(tmp_path / "old.pth") == 9
-    assert "is taken as the one to come" in caplog.text
+    assert "the one to come" in warned(caplog, "guessed-n")

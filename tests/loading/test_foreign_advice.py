@@ -13,7 +13,7 @@ from torch import nn
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, DamagedError, MismatchError
 from tests.cli.conftest import Cli
-from tests.helpers import assert_same
+from tests.helpers import assert_same, codes, warned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -36,11 +36,11 @@ def test_a_guessed_n_is_announced_and_start_settles_it(tmp_path, caplog, name, c
     torch.save(entries | {"train": {"adam": adam.state_dict()}} | counter, path := tmp_path / name)
     manager = manager_of(tmp_path, model := net())
     assert manager.resume(path) == 4
-    assert "start=" in caplog.text
+    assert "start=" in warned(caplog, "guessed-n")
     assert_same(model.state_dict(), saved.state_dict())
     caplog.clear()
     assert manager.resume(path, start=3) == 3
-    assert "start=" not in caplog.text
+    assert "guessed-n" not in codes(caplog)
     manager.save(3)
     assert manager.resume(path, start=3) == 4
     assert manager_of(tmp_path / "fork", net()).resume(tmp_path / "run", start=0) == 0
@@ -116,7 +116,7 @@ def test_a_config_is_not_called_damaged(tmp_path, name):
 def test_a_file_that_only_resembles_a_known_tools_has_its_n_announced(tmp_path, caplog, others):
     torch.save({"model": net().state_dict(), "epoch": 3} | others, tmp_path / "a")
     CheckpointManager(tmp_path / "run", model=net()).resume(tmp_path / "a")
-    assert "start=" in caplog.text
+    assert "start=" in warned(caplog, "guessed-n")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 import ckptmgr
 from ckptmgr import CheckpointManager, MismatchError
 from tests.formats.writers import save_dcp
-from tests.helpers import assert_same
+from tests.helpers import assert_same, codes
 
 
 def build(is_grouped=True):
@@ -47,7 +47,7 @@ def saved(tmp_path):
 def test_it_resumes_exactly(tmp_path, caplog, saved):
     new = build()
     assert CheckpointManager(tmp_path / "run", **new).resume(tmp_path / "checkpoint") == 3
-    assert "start=" not in caplog.text
+    assert "guessed-n" not in codes(caplog)
     train(**saved)
     train(**new)
     assert_same(new["model"].state_dict(), saved["model"].state_dict())

@@ -12,9 +12,10 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckptmgr
 from ckptmgr import CheckpointManager, MismatchError, load_weights
+from tests.helpers import codes, warned
 from tests.objects.runs import X, assert_goes_on_exactly, step, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_read")]
 KINDS = ["torch", "timm", "ema-pytorch", "torch_ema", "diffusers"]
 
 
@@ -133,7 +134,7 @@ def test_an_average_that_a_script_saved_itself_resumes(tmp_path, caplog, kind, i
         keywords["state"] = {"ema": keywords.pop("model_ema")}
     CheckpointManager(tmp_path / "run", **keywords).resume(tmp_path / "own.pth", start=4)
     assert torch.equal(take_resumed_step(), take_step())
-    assert "is not registered" not in caplog.text
+    assert "unregistered-object" not in codes(caplog)
 
 
 def test_an_average_with_no_state_dict_may_be_in_state(tmp_path):
@@ -197,7 +198,7 @@ def test_an_average_of_one_of_the_models_modules_starts_from_it(tmp_path, caplog
     else:
         CheckpointManager(tmp_path, **keywords).resume(allow_missing="model_ema")
     assert torch.equal(flat(parameters()), flat(net(0).parameters()))
-    assert "is a copy" not in caplog.text
+    assert "stale-copy" not in codes(caplog)
 
 
 @pytest.mark.parametrize("kind", ["torch", "diffusers"])
@@ -234,7 +235,7 @@ def test_copies_that_a_load_leaves_stale_are_named(tmp_path, caplog, way):
         CheckpointManager(tmp_path, **keywords).resume(skip=["optimizer", *state])
     else:
         CheckpointManager(tmp_path / "new", **keywords, init_from=path).resume()
-    named = [line.split()[0] for line in caplog.messages if "is a copy of the weights" in line]
+    named = [line.split()[0] for line in warned(caplog, "stale-copy").splitlines()]
     assert sorted(named) == ["optimizer.masters.0", "teacher.0.weight"]
 
 

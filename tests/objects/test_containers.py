@@ -12,8 +12,10 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import StepLR
 
 from ckptmgr import CheckpointError, CheckpointManager, DivergedError, MismatchError
-from tests.helpers import assert_same
+from tests.helpers import assert_same, codes
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, weights
+
+pytestmark = pytest.mark.usefixtures("either_read")
 
 Pair = namedtuple("Pair", "optimizer scheduler")
 
@@ -193,7 +195,7 @@ def test_a_list_that_a_script_saved_itself(tmp_path, caplog):
     model, optimizers = build()
     CheckpointManager(tmp_path, model=model, optimizer=optimizers).resume()
     assert [len(each.state) for each in optimizers] == [0, 2]
-    assert "is not registered" not in caplog.text
+    assert "unregistered-object" not in codes(caplog)
 
 
 class Attributes(dict):
@@ -263,3 +265,10 @@ def test_rollback_restores_what_resume_does_and_takes_its_options(tmp_path):
     assert_same(heads["first"].state_dict(), saved["first"].state_dict())
     assert progress == {"steps": 0}
     assert len(manager.checkpoints()) == 1
+
+
+def test_a_rollback_that_is_refused_advises_a_rollback(tmp_path):
+    manager = CheckpointManager(tmp_path, state={"table": torch.zeros(2)})
+    manager.save(0)
+    with pytest.raises(MismatchError, match=r"rollback\(0, skip=\['table'\]\)"):
+        CheckpointManager(tmp_path, state={"table": torch.zeros(3)}).rollback(0)

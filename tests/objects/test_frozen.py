@@ -10,6 +10,8 @@ from ckptmgr.storage import open_folder
 from ckptmgr.storage.s3.client import Client
 from tests.helpers import assert_same, get_bytes, put_bytes
 
+pytestmark = pytest.mark.usefixtures("either_read")
+
 MIB = 1 << 20
 
 

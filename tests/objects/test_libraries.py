@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from functools import partial
 from itertools import chain, islice, repeat
@@ -12,9 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError, load_weights
+from tests.helpers import warned
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, training, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_read")]
 WIDE = torch.linspace(-1, 1, 256).reshape(4, 64)
 
 
@@ -206,7 +208,7 @@ def metrics():
 
 def test_torchmetrics_that_save_nothing_are_named_and_the_advice_works(tmp_path, caplog):
     CheckpointManager(tmp_path, rank_state={"scores": metrics()}).save(0)
-    assert "scores has state, but its state_dict() is empty. Call persistent(True)" in caplog.text
+    assert re.search(r"^scores .*persistent\(True\)", warned(caplog, "empty-state-dict"))
     caplog.clear()
 
     def build():

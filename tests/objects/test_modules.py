@@ -9,6 +9,8 @@ from torch.optim.swa_utils import AveragedModel
 from ckptmgr import CheckpointManager, MismatchError
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.usefixtures("either_read")
+
 
 class Net(nn.Module):
     def __init__(self):

@@ -8,6 +8,8 @@ import torch
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.usefixtures("either_read")
+
 
 def test_containers_and_tensors_are_restored_in_place(tmp_path):
     def build(value):

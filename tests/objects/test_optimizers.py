@@ -6,7 +6,9 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError
-from tests.helpers import Training, assert_same
+from tests.helpers import Training, assert_same, warned
+
+pytestmark = pytest.mark.usefixtures("either_read")
 
 
 def subclasses(module, base):
@@ -253,8 +255,8 @@ def test_settings_that_the_script_changed_and_the_file_overwrote_draw_a_warning(
         training.optimizer.param_groups[0]["weight_decay"] = 0.5
         manager = training.manager(tmp_path)
         manager.save(manager.resume())
-        assert "In scheduler, T_max is 20, not 50." in caplog.text
-        assert "In optimizer, param_groups[0].weight_decay is 0.01, not 0.5." in caplog.text
+        assert "scheduler, T_max is 20, not 50" in warned(caplog, "settings-overwritten")
+        assert "[0].weight_decay is 0.01, not 0.5" in warned(caplog, "settings-overwritten")
 
 
 def test_parameters_that_nobody_saves_draw_one_warning(tmp_path, caplog):
@@ -265,7 +267,7 @@ def test_parameters_that_nobody_saves_draw_one_warning(tmp_path, caplog):
     manager = CheckpointManager(tmp_path / "b", **objects)
     manager.save(0)
     manager.save(1)
-    assert caplog.text.count("optimizer holds 1 parameters that no registered module owns") == 1
+    assert warned(caplog, "unowned-parameters").count("optimizer holds 1 ") == 1
 
 
 def test_a_scheduler_that_holds_an_object_is_refused_at_save(tmp_path):

@@ -11,8 +11,10 @@ from torch.optim.lr_scheduler import StepLR
 from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError, load_weights
 from ckptmgr.testing import assert_exact_resume
 from tests.distributed.launch import launch
-from tests.helpers import Training
+from tests.helpers import Training, codes, warned
 from tests.objects.runs import Merging, X, assert_goes_on_exactly, net, step, training
+
+pytestmark = pytest.mark.usefixtures("either_read")
 
 
 @pytest.mark.parametrize("saved_mode", [True, False])
@@ -39,7 +41,7 @@ def test_a_weight_that_the_run_unfroze_is_named_and_the_advice_works(tmp_path, c
     model[0].weight.requires_grad_()
     manager.save(0)
     build()[1].resume()
-    assert "In model, 0.weight was trainable at the save, and is frozen now" in caplog.text
+    assert "model, 0.weight was" in warned(caplog, "weights-now-frozen")
     caplog.clear()
     model, manager = build()
     model[0].weight.requires_grad_()
@@ -59,7 +61,7 @@ def test_a_buffer_that_to_empty_left_unfilled_is_named(tmp_path, caplog, garbage
     manager = CheckpointManager(tmp_path, model=model)
     model.to_empty(device="cpu").table.fill_(garbage)
     manager.resume()
-    assert "In model, table has other values than in the saved run" in caplog.text
+    assert "model, table" in warned(caplog, "unsaved-buffer-differs")
 
 
 @pytest.mark.parametrize(
@@ -98,8 +100,8 @@ def test_an_object_that_saves_nothing_of_its_state_is_named(tmp_path, caplog):
 
     (balancer := nn.Module()).weights = torch.ones(2)
     CheckpointManager(tmp_path, loss_balancer=balancer, state={"meter": Meter()}).save(0)
-    assert "meter has total, seen, but its state_dict() is empty" in caplog.text
-    assert "loss_balancer has state, but its state_dict() is empty" in caplog.text
+    assert "meter has total, seen" in warned(caplog, "empty-state-dict")
+    assert "loss_balancer" in warned(caplog, "empty-state-dict")
 
 
 def grow_buffer(model, optimizer):
@@ -126,7 +128,7 @@ def test_the_first_save_warns_if_the_next_launch_would_refuse_it(tmp_path, caplo
     change(**objects)
     manager.save(0)
     manager.save(1)
-    assert caplog.text.count("is saved, but the next launch could not resume it") == 1
+    assert codes(caplog).count("not-resumable") == 1
     with pytest.raises(MismatchError):
         build()[1].resume()
     caplog.clear()
@@ -146,7 +148,7 @@ def test_the_first_save_warns_of_keys_that_the_module_writes_and_cannot_read(tmp
             self.stamp = state
 
     CheckpointManager(tmp_path, model=Stamped(2, 2)).save(0)
-    assert "has _extra_state, which its load_state_dict() does not take" in caplog.text
+    assert "_extra_state" in warned(caplog, "not-resumable")
     CheckpointManager(tmp_path, model=(model := Readable(2, 2))).resume()
     assert model.stamp == "v1"
 
@@ -197,7 +199,7 @@ def test_settings_that_are_set_again_after_resume_stay_and_draw_no_more_warnings
         caplog.clear()
         (run := Training()).scheduler.T_max = 50
         (manager := run.manager(tmp_path)).resume()
-        assert ("Set them again after resume()" in caplog.text) == (n == 1)
+        assert ("settings-overwritten" in codes(caplog)) == (n == 1)
         run.scheduler.T_max = 50
         manager.save(n)
 
@@ -299,7 +301,7 @@ class ZeROOptimizer:
 
 def test_a_deepspeed_engine_draws_a_warning_at_once(tmp_path, caplog):
     CheckpointManager(tmp_path, model=DeepSpeedEngine(ZeROOptimizer))
-    assert "model is a DeepSpeed engine" in caplog.text
+    assert "deepspeed-engine" in codes(caplog)
 
 
 @pytest.mark.parametrize("attribute", ["optimizer", "client_optimizer"])

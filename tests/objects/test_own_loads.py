@@ -8,8 +8,10 @@ import torch
 from torch import nn, optim
 
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError, load_weights
-from tests.helpers import assert_same
+from tests.helpers import assert_same, warned
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, training, weights
+
+pytestmark = pytest.mark.usefixtures("either_read")
 
 
 class Nesting(optim.Optimizer):
@@ -147,7 +149,7 @@ def test_an_option_that_nothing_makes_good_is_a_mismatch(tmp_path, older_file, h
 def test_an_inner_optimizer_that_is_left_out_is_named_and_the_advice_works(tmp_path, caplog):
     keywords, _ = (build := training(net, Sharing))()
     CheckpointManager(tmp_path, **keywords).save(0)
-    assert "state={'inner': optimizer.base}" in caplog.text
+    assert "state={'inner': optimizer.base}" in warned(caplog, "inner-optimizer-not-saved")
     caplog.clear()
 
     def with_inner():
@@ -165,7 +167,7 @@ def test_an_inner_optimizer_that_a_layout_of_its_own_leaves_out(tmp_path, caplog
 
     step(model := net(), optimizer := Forgetful(model.parameters()))
     CheckpointManager(tmp_path, model=model, optimizer=optimizer).save(0)
-    assert "optimizer.inner is an optimizer whose state" in caplog.text
+    assert "optimizer.inner" in warned(caplog, "inner-optimizer-not-saved")
 
 
 class Versioned(nn.Linear):

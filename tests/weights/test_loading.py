@@ -12,6 +12,8 @@ from tests.formats import writers
 from tests.helpers import Training, assert_same
 from tests.loading.test_foreign import prefixed
 
+pytestmark = pytest.mark.usefixtures("either_read")
+
 
 def named(**children):
     return nn.Sequential(OrderedDict(children))

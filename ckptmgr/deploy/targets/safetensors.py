@@ -9,6 +9,7 @@ from ckptmgr.deploy.errors import ParityError, failing_as
 from ckptmgr.deploy.job import Built, Job
 from ckptmgr.errors import join_truncated
 from ckptmgr.objects.digests import digest
+from ckptmgr.objects.module_state import own_state
 from ckptmgr.weights import save_safetensors
 
 
@@ -23,7 +24,7 @@ def verify(job: Job, path: Path, entry: Entry) -> Entry:
     """Compare each tensor with the model's, bit for bit. Of tied tensors, one is enough."""
     with failing_as(ParityError, "The safetensors artifact does not load"):
         found = job.child.call(_digests, path, entry)
-    state = job.model.state_dict(keep_vars=True)
+    state = own_state(job.model)
     equal = {id(state[key]) for key in found if found[key] == digest(state.get(key))}
     if wrong := [key for key, tensor in state.items() if id(tensor) not in equal]:
         raise ParityError(

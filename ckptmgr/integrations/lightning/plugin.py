@@ -19,6 +19,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.integrations.lightning.s3_reading import reading_with, stand_in_for_s3fs
 from ckptmgr.integrations.lightning.writes import WriteQueue
 from ckptmgr.logs import warn
+from ckptmgr.objects.module_tree import named_parameters
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.walk import Unknown, find
 from ckptmgr.storage import Location, open_parent, protocol_of
@@ -135,7 +136,7 @@ class CheckpointIO:
             return None
         if self._module is None:
             return partial(_role, None)
-        parameters = self._module.named_parameters(remove_duplicate=False)
+        parameters = named_parameters(self._module)
         return partial(_role, {key for key, _ in parameters})
 
     # Lightning does these things behind a plugin's back. `_WRAPPERS` says what each one encloses.

@@ -6,12 +6,14 @@ unless all the evidence says that it is still what `from_pretrained` gave.
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ckptmgr.index.shards import is_a
 from ckptmgr.objects.huggingface.adapters import embedding_layers, has_adapter, may_be_resized
-from ckptmgr.objects.internals import change_count
+from ckptmgr.objects.internals import change_count, own_parameters
+from ckptmgr.objects.module_tree import all_parameters, named_parameters
 from ckptmgr.objects.wrappers import bare, unwrap
 
 # transformers sets this on each parameter that it loads, and on each module that it builds.
@@ -31,7 +33,7 @@ def keys_outside_base(model: nn.Module) -> set[str]:
         base = _from_transformers(root)
         base -= {id(parameter) for parameter in _touched_by_peft(root)}
         base -= {id(parameter) for parameter in _changed_embeddings(root)}
-        parameters = root.named_parameters(remove_duplicate=False)
+        parameters = named_parameters(root)
         return {key for key, parameter in parameters if id(parameter) not in base}
 
 
@@ -41,15 +43,15 @@ def _from_transformers(root: nn.Module) -> set[int]:
     A model that was copied or sharded, or built from a config, has marks only on its modules. One
     with no marks at all has nothing to tell its weights apart.
     """
-    loaded = [parameter for parameter in root.parameters() if getattr(parameter, _MARK, False)]
+    loaded = [parameter for parameter in all_parameters(root) if getattr(parameter, _MARK, False)]
     if loaded:
         return {id(parameter) for parameter in loaded if change_count(parameter) == 0}
     built = [module for module in root.modules() if vars(module).get(_MARK)]
     owners = built or root.modules()
-    return {id(parameter) for owner in owners for parameter in owner.parameters(recurse=False)}
+    return {id(parameter) for owner in owners for parameter in own_parameters(owner).values()}
 
 
-def _touched_by_peft(root: nn.Module) -> Iterator[nn.Parameter]:
+def _touched_by_peft(root: nn.Module) -> Iterator[torch.Tensor]:
     """Yield the parameters of every adapter, trained or not, and those that it has rewritten."""
     configs = {}
     for module in root.modules():
@@ -60,7 +62,7 @@ def _touched_by_peft(root: nn.Module) -> Iterator[nn.Parameter]:
         init = str(getattr(config, "init_lora_weights", ""))
         if init.lower().startswith(_REWRITING_INITS):
             telling_names.add("base_layer")
-    for key, parameter in root.named_parameters(remove_duplicate=False):
+    for key, parameter in named_parameters(root):
         if telling_names.intersection(key.split(".")):
             yield parameter
 

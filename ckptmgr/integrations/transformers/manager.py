@@ -21,6 +21,7 @@ from ckptmgr.integrations.transformers.progress import Progress, RankProgress
 from ckptmgr.loading.request import ResumeSource
 from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
+from ckptmgr.objects.module_state import own_state
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, open_folder, open_parent, options_for
 from ckptmgr.weights import load_weights
@@ -149,7 +150,7 @@ class TrainerManager(CheckpointManager):
         # One rank alone cannot check the sharded parameters that `skip_frozen` has left out.
         frozen = [
             glob.escape(key.replace("_orig_mod.", ""))
-            for key, value in model.state_dict(keep_vars=True).items()
+            for key, value in own_state(model).items()
             if isinstance(value, DTensor) and not value.requires_grad
         ]
         options = self._options_for(location)

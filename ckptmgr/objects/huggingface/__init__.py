@@ -15,6 +15,7 @@ from ckptmgr.objects.huggingface.adapters import describe_adapter, has_adapter
 from ckptmgr.objects.huggingface.models import describe_model, library_of
 from ckptmgr.objects.huggingface.records import Description
 from ckptmgr.objects.internals import own_children
+from ckptmgr.objects.module_tree import all_parameters
 from ckptmgr.objects.wrappers import bare, unwrap
 from ckptmgr.secrets import mask_text
 
@@ -92,7 +93,7 @@ def _stamp(model: nn.Module) -> object:
     settings = [getattr(model, name, None) for name in ("config", "generation_config")]
     if has_adapter(model):
         settings.append(model.peft_config)
-        settings.append([parameter.requires_grad for parameter in model.parameters()])
+        settings.append([parameter.requires_grad for parameter in all_parameters(model)])
     try:
         return pickle.dumps(settings)
     except Exception:  # a config may hold anything

@@ -14,6 +14,7 @@ from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.huggingface.models import Model, class_of, library_of
 from ckptmgr.objects.huggingface.records import Adapter, Description, config_text
 from ckptmgr.objects.internals import unsaved_names
+from ckptmgr.objects.module_tree import named_buffers, named_parameters
 
 PEFT_PREFIX = "base_model.model."
 PROMPT = "prompt_embeddings"
@@ -119,11 +120,11 @@ def _adapter_config(config: PeftConfig, base: nn.Module) -> str:
 
 def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return much the same as `state_dict`, which may need the other ranks."""
-    found: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    for prefix, part in model.named_modules(remove_duplicate=False):
-        for name, buffer in part.named_buffers(recurse=False):
-            if name not in unsaved_names(part):
-                found[f"{prefix}.{name}".removeprefix(".")] = buffer
+    found: dict[str, torch.Tensor] = dict(named_parameters(model))
+    for key, buffer in named_buffers(model):
+        path, _, name = key.rpartition(".")
+        if name not in unsaved_names(model.get_submodule(path)):
+            found[key] = buffer
     return found
 
 
@@ -189,7 +190,7 @@ def _embedding_keys(model: Model, base: Model, is_resized: bool) -> dict[str, st
 
 
 def _trained_outside(model: Model, saved: set[str]) -> list[str]:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parameters = dict(named_parameters(model))
     saved_ids = {id(parameters[key]) for key in saved if key in parameters}
     found = []
     for key, parameter in parameters.items():

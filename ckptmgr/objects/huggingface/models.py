@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ckptmgr.objects.huggingface.records import Conversion, Description, config_text
+from ckptmgr.objects.module_tree import named_parameters
 
 Model = Any
 """One of those libraries' modules. They have no types that can be imported for free."""
@@ -124,7 +125,7 @@ def _tied_duplicates(model: Model) -> Iterator[str]:
             patterns.append(f"{prefix}.{key}" if prefix else key)
 
     keys_by_tensor = defaultdict(list)
-    for key, parameter in model.named_parameters(remove_duplicate=False):
+    for key, parameter in named_parameters(model):
         keys_by_tensor[id(parameter)].append(key)
     for keys in keys_by_tensor.values():
         if len(keys) > 1:

@@ -10,6 +10,7 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
@@ -18,6 +19,9 @@ from ckptmgr import CheckpointManager
 from ckptmgr.storage import open_folder
 
 REPO = Path(__file__).parents[1]
+
+one_read = pytest.mark.parametrize("either_read", ["direct"], indirect=True)
+"""Runs a slow test only once, in a file that uses `either_read`."""
 
 
 def seed_all(seed):

@@ -1,9 +1,9 @@
-"""Opens a candidate on the rank that can reach it, and tells every rank what it holds."""
+"""Opens the next candidate on the rank that can reach it, and tells every rank what it holds."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,10 +11,12 @@ from ckptmgr.catalog import names
 from ckptmgr.catalog.listing import CatalogEntry
 from ckptmgr.errors import CheckpointError, MismatchError
 from ckptmgr.formats import CheckpointReader, open_checkpoint
+from ckptmgr.loading.adoption import Adoption, new_run
 from ckptmgr.loading.fetch import Access, gain_access
 from ckptmgr.loading.foreign import Translation, translate
 from ckptmgr.loading.listing import Candidate
 from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.search import UNREADABLE, Failure, Search, pick, pick_among_nodes
 from ckptmgr.loading.selection import Elsewhere, RankStates, for_rank
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import RankState
@@ -22,10 +24,13 @@ from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.unpickling import untrusted
 
+T = TypeVar("T")
+
 
 class Opened(NamedTuple):
     """A checkpoint as one rank knows it before any tensor has been read."""
 
+    search: Search
     candidate: Candidate
     file: CatalogEntry
     number: int
@@ -40,41 +45,68 @@ class Opened(NamedTuple):
     """The accelerator that this rank trains on."""
 
 
+class NewRun(NamedTuple):
+    """The run has no checkpoint to resume."""
+
+    search: Search
+    adoption: Adoption
+
+
 class _ForAll(NamedTuple):
     """What the rank that has opened a checkpoint sends to every rank."""
 
+    candidate: Candidate
     file: CatalogEntry
     number: int
     data: dict[str, Any]
     translation: Translation | None
 
 
-def open_candidate(
-    run: Run, request: ResumeRequest, candidate: Candidate, files: ExitStack
-) -> Opened:
-    """Open a checkpoint, which stays open until `files` is closed."""
+class _Attempt(NamedTuple):
+    """One rank's part in opening a candidate."""
+
+    news: _ForAll | Adoption | CheckpointError | None = None
+    """What it has to tell all the ranks. Only one has any."""
+    rank_states: list[RankState] | None = None
+    access: Access = Access()
+
+
+def open_next(
+    run: Run, request: ResumeRequest, failure: Failure | None, files: ExitStack
+) -> Opened | NewRun | Failure:
+    """Open the first candidate, or the one after a `failure`. It stays open with `files`."""
     coordinator = run.coordinator
-    opener = candidate.home.rank
-    for_all = None
-    rank_states = None
-    access = Access()
+    has_nodes = len(coordinator.leaders) > 1
+    if has_nodes:
+        search = pick_among_nodes(run, request, failure)
     with coordinator.phase("open") as phase:
+        survey = run.base.survey_as_built(phase)  # while the objects are still untouched
+        if not has_nodes:
+            search = pick(run, request, failure)
         device = run.registry.device()
-        if coordinator.rank == opener:
-            options = run.folders.options_for(candidate.location)
-            opening = open_checkpoint(candidate.location, options, trust=request.trust, newest=True)
-            reader = files.enter_context(opening)
-            for_all = _describe(run, request, candidate, reader)
-            data, access = _for_all_ranks(for_all.data, reader.size, device)
-            rank_states = data[EXTRAS].pop("ranks", [])
-            for_all = for_all._replace(data=data)
-        shared = phase.broadcast(for_all, opener)
-        own = phase.scatter(rank_states, partial(_deal_states, opener, coordinator.size))
+        attempt = _attempt(run, request, search, device, files)
+        posted = phase.reduce(attempt.news, _only_one)
+        own = phase.scatter(attempt.rank_states, partial(_deal_states, coordinator.size))
         members = stages.members_of(run.registry) if coordinator.size > 1 else {}
         has_stages = phase.reduce(stages.key_digests(members), stages.differ)
-    elsewhere = stages.held_elsewhere(coordinator, run.registry) if has_stages.value else {}
-    file, number, data, translation = shared.value
-    return Opened(candidate, file, number, data, translation, own.value, elsewhere, access, device)
+    run.base.record(survey)
+    news = posted.value
+    if isinstance(news, Adoption):
+        return NewRun(search, news)
+    if isinstance(news, CheckpointError):
+        return Failure(search, news)
+    return Opened(
+        search=search,
+        candidate=news.candidate,
+        file=news.file,
+        number=news.number,
+        data=news.data,
+        translation=news.translation,
+        ranks=own.value,
+        elsewhere=stages.held_elsewhere(coordinator, run.registry) if has_stages.value else {},
+        access=attempt.access,
+        device=device,
+    )
 
 
 def widest_access(run: Run, opened: Opened, files: ExitStack) -> Access:
@@ -90,6 +122,26 @@ def widest_access(run: Run, opened: Opened, files: ExitStack) -> Access:
             _, access = _for_all_ranks(reader.tree, reader.size, opened.device)
             return access
     return opened.access
+
+
+def _attempt(
+    run: Run, request: ResumeRequest, search: Search, device: torch.device | None, files: ExitStack
+) -> _Attempt:
+    candidate = search.candidate
+    if candidate is None and search.choice is not None:
+        return _Attempt(new_run(search.choice))
+    if candidate is None or candidate.home.rank != run.coordinator.rank:
+        return _Attempt()
+    options = run.folders.options_for(candidate.location)
+    try:
+        opening = open_checkpoint(candidate.location, options, trust=request.trust, newest=True)
+        reader = files.enter_context(opening)
+        described = _describe(run, request, candidate, reader)
+        data, access = _for_all_ranks(described.data, reader.size, device)
+    except UNREADABLE as error:
+        return _Attempt(error)
+    rank_states = data[EXTRAS].pop("ranks", [])
+    return _Attempt(described._replace(data=data), rank_states, access)
 
 
 def _describe(
@@ -110,7 +162,7 @@ def _describe(
         raise CheckpointError(untrusted(reader.location, reader.unknown))
     elif request.start is not None and candidate.is_outside:
         data = {**data, "epoch": request.start - 1}
-    return _ForAll(file, _number_in(data, file, candidate), data, translation)
+    return _ForAll(candidate, file, _number_in(data, file, candidate), data, translation)
 
 
 def _for_all_ranks(
@@ -125,10 +177,13 @@ def _for_all_ranks(
     return tree, access
 
 
-def _deal_states(
-    opener: int, world_size: int, posted: dict[int, list[RankState]]
-) -> list[RankStates]:
-    return [for_rank(posted[opener], rank, world_size) for rank in range(world_size)]
+def _only_one(posted: dict[int, T]) -> T:
+    return next(iter(posted.values()))
+
+
+def _deal_states(world_size: int, posted: dict[int, list[RankState]]) -> list[RankStates]:
+    saved = _only_one(posted) if posted else []
+    return [for_rank(saved, rank, world_size) for rank in range(world_size)]
 
 
 def _number_in(data: object, file: CatalogEntry, candidate: Candidate) -> int:

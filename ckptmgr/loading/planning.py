@@ -8,7 +8,6 @@ from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.frozen.checking import ShardedDigests, hash_shards
 from ckptmgr.loading.adoption import Adoption, resumed_run
 from ckptmgr.loading.average_starts import Average, plan_starts
-from ckptmgr.loading.choice import Choice
 from ckptmgr.loading.foreign_keys import respell
 from ckptmgr.loading.misfits import Misfits
 from ckptmgr.loading.opening import Opened, widest_access
@@ -33,10 +32,8 @@ class ResumePlan(NamedTuple):
     warnings: list[Notice]
 
 
-def plan_resume(
-    run: Run, request: ResumeRequest, choice: Choice | None, opened: Opened, files: ExitStack
-) -> ResumePlan:
-    """Plan to load an opened checkpoint. Only rank 0 has the `choice` that led to it."""
+def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitStack) -> ResumePlan:
+    """Plan to load an opened checkpoint. Any rank that opens it too keeps it open with `files`."""
     registry = run.registry
     restore = Restore(
         coordinator=run.coordinator,
@@ -56,7 +53,7 @@ def plan_resume(
         planned = restore.plan(phase, access, values, misfits=starts.misfits)
         modules = {name: registry.handlers[name].module for name in values}
         frozen = hash_shards(phase, modules, {name: each.metadata for name, each in values.items()})
-        adoption = phase.broadcast(None if choice is None else _adoption(run, choice, opened))
+        adoption = phase.broadcast(_adoption(run, opened))
         left_out = phase.broadcast(selection.left_out)
     return ResumePlan(
         restore=restore,
@@ -83,7 +80,10 @@ def _select(run: Run, request: ResumeRequest, opened: Opened) -> Selection:
     return Selection(values, warnings, [*left_out, *translation.dropped])
 
 
-def _adoption(run: Run, choice: Choice, opened: Opened) -> Adoption:
+def _adoption(run: Run, opened: Opened) -> Adoption | None:
+    choice = opened.search.choice
+    if choice is None:  # on every rank but 0
+        return None
     ranking = run.config.ranking
     return resumed_run(run.folders, ranking, choice, opened.candidate, opened.file, opened.number)
 

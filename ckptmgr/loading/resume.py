@@ -8,23 +8,19 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.catalog import CheckpointInfo
-from ckptmgr.errors import DamagedError, NotFoundError, StorageError
 from ckptmgr.loading import adoption, choice
 from ckptmgr.loading.adoption import Adoption
 from ckptmgr.loading.drift import drift_warnings
-from ckptmgr.loading.listing import Candidate
-from ckptmgr.loading.opening import Opened, open_candidate
+from ckptmgr.loading.opening import NewRun, Opened, open_next
 from ckptmgr.loading.outcome import adopt_settings, check_outcome
 from ckptmgr.loading.planning import ResumePlan, plan_resume
 from ckptmgr.loading.request import ResumeRequest, Run
-from ckptmgr.loading.search import Search, search_on, start_search
+from ckptmgr.loading.search import UNREADABLE, Failure, Search
 from ckptmgr.logs import Notice
 from ckptmgr.objects.random_streams import get_streams, set_streams
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.threads import collector_paused
 from ckptmgr.versions import library_versions
-
-_UNREADABLE = (DamagedError, NotFoundError, StorageError)
 
 
 class Resumed(NamedTuple):
@@ -41,23 +37,28 @@ class Resumed(NamedTuple):
 def resume(run: Run, request: ResumeRequest) -> Resumed:
     """Restore the checkpoint that the request stands for, if there is one."""
     started = perf_counter()
+    failure: Failure | None = None
     plan: ResumePlan | None
-    search = start_search(run, request)
-    while isinstance(search.found, Candidate):
-        candidate = search.found
+    while True:  # once for each candidate
         with ExitStack() as files:
-            try:
-                opened = open_candidate(run, request, candidate, files)
-                plan = plan_resume(run, request, search.choice, opened, files)
-                verified = plan.restore.verify(plan.planned)
-            except _UNREADABLE as error:
-                # The next try needs the memory that these hold.
-                error.__traceback__ = None
-                plan = None
-                search = search_on(run, request, search, candidate, error)
+            opened = open_next(run, request, failure, files)
+            if isinstance(opened, NewRun):
+                _begin_new_run(run, request, opened)
+                return Resumed(None, perf_counter() - started, opened.search, opened.adoption)
+            if isinstance(opened, Failure):
+                failure = opened
                 continue
-            if search.choice is not None:
-                choice.warn_of_fallback(search.choice, opened.file.path)
+
+            try:
+                plan = plan_resume(run, request, opened, files)
+                verified = plan.restore.verify(plan.planned)
+            except UNREADABLE as error:
+                # The next candidate needs the memory that the plan and the frames hold.
+                plan = None
+                failure = Failure(opened.search, error.with_traceback(None))
+                continue
+            _warn_of_fallback(opened)
+
             with _streams_kept_on_error(opened.device):
                 checked = plan.restore.check(verified, plan.frozen)
 
@@ -68,16 +69,11 @@ def resume(run: Run, request: ResumeRequest) -> Resumed:
                     average.start()
                 outcome = check_outcome(run.registry, plan.before, checked.values, opened.file.path)
                 adopt_settings(run.registry, checked.values)
-        _adopt(run, search, plan.adoption, plan.left_out)
+
+        _adopt(run, opened.search, plan.adoption, plan.left_out)
         _warn(run, opened, [*plan.warnings, *outcome])
         info = opened.file.info(opened.number)
-        return Resumed(info, perf_counter() - started, search, plan.adoption)
-
-    _adopt(run, search, search.found)
-    if request.start:
-        text = "start= needs a source, so this run begins at N=0."
-        run.coordinator.warn("start-without-source", text)
-    return Resumed(None, perf_counter() - started, search, search.found)
+        return Resumed(info, perf_counter() - started, opened.search, plan.adoption)
 
 
 def report_stats(run: Run, resumed: Resumed, on_stats: OnStats | None) -> None:
@@ -116,6 +112,18 @@ def _streams_kept_on_error(device: torch.device | None) -> Iterator[None]:
     except BaseException:
         set_streams(streams, device)
         raise
+
+
+def _begin_new_run(run: Run, request: ResumeRequest, new: NewRun) -> None:
+    _adopt(run, new.search, new.adoption)
+    if request.start:
+        text = "start= needs a source, so this run begins at N=0."
+        run.coordinator.warn("start-without-source", text)
+
+
+def _warn_of_fallback(opened: Opened) -> None:
+    if opened.search.choice is not None:
+        choice.warn_of_fallback(opened.search.choice, opened.file.path)
 
 
 def _adopt(run: Run, search: Search, adopted: Adoption, left_out: Collection[str] = ()) -> None:

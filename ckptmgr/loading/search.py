@@ -1,15 +1,17 @@
-"""Has the ranks agree on which checkpoint to try, and on the next if that one cannot be read."""
+"""Picks the checkpoint that a resume tries first, and the next if that one cannot be read."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from ckptmgr.distributed.phases import Phase, Result
 from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, StorageError
-from ckptmgr.loading.adoption import Adoption, new_run
 from ckptmgr.loading.choice import Choice, choose, next_candidate
-from ckptmgr.loading.listing import Candidate, OwnFolders, RunListing, list_own_folders
+from ckptmgr.loading.listing import Candidate, FolderView, OwnFolders, RunListing, list_own_folders
 from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.storage import open_parent
+
+UNREADABLE = (DamagedError, NotFoundError, StorageError)
+"""The errors after which a resume may go on to another checkpoint."""
 
 _MOST_LISTINGS = 20
 
@@ -17,48 +19,43 @@ _MOST_LISTINGS = 20
 class Search(NamedTuple):
     """How far a resume has come among the run's checkpoints."""
 
-    found: Candidate | Adoption
-    """The checkpoint to try now. If there is none, where the new run stands."""
     own: OwnFolders
-    choice: Choice | None
+    choice: Choice | None = None
     """Only rank 0 has it."""
-    listings: int
+    candidate: Candidate | None = None
+    """The checkpoint to try now, on the ranks that may have to open it. None for a new run."""
+    listings: int = 1
 
 
-def start_search(run: Run, request: ResumeRequest) -> Search:
-    """List the run's folders, and pick the first checkpoint to try."""
+class Failure(NamedTuple):
+    """Why the last candidate of a search could not be read."""
+
+    search: Search
+    error: CheckpointError
+
+
+def pick(run: Run, request: ResumeRequest, failure: Failure | None) -> Search:
+    """Pick a candidate without a word between the ranks, as rank 0 can if it is the only leader."""
+    if failure is None:
+        return _first(run, request, _list(run, request), {})
+    return _next(run, request, failure)
+
+
+def pick_among_nodes(run: Run, request: ResumeRequest, failure: Failure | None) -> Search:
+    """Have the ranks agree on a candidate, which may lie on any node's own disk."""
     coordinator = run.coordinator
-    with coordinator.phase("list") as phase:
-        survey = run.base.survey_as_built(phase)  # while the objects are still untouched
-        own = _list(run, request)
-        is_other_leader = coordinator.is_leader and coordinator.rank != 0
-        other_leaders = phase.gather(own.view if is_other_leader else None)
-    run.base.record(survey)
-    choice = None
+    if failure is None:
+        with coordinator.phase("list") as phase:
+            own = _list(run, request)
+            is_other_leader = coordinator.is_leader and coordinator.rank != 0
+            views = phase.gather(own.view if is_other_leader else None)
     with coordinator.phase("choose") as phase:
-        if coordinator.rank == 0:
-            choice = choose(run.folders, RunListing(own, other_leaders.value), request.source)
-        found = _announce(run, phase, choice)
-    return Search(found.value, own, choice, listings=1)
-
-
-def search_on(
-    run: Run, request: ResumeRequest, search: Search, failed: Candidate, error: CheckpointError
-) -> Search:
-    """Pick the checkpoint to try after one that could not be read, or raise its error."""
-    _, own, choice, listings = search
-    with run.coordinator.phase("choose") as phase:
-        if choice is not None:
-            if listings < _MOST_LISTINGS and _was_pruned(run, failed):
-                own = _list(run, request)
-                listings += 1
-                choice = choose(run.folders, RunListing(own, {}), request.source)
-            elif isinstance(error, DamagedError):
-                choice = choice.without(failed, error)
-            else:
-                raise error
-        found = _announce(run, phase, choice)
-    return Search(found.value, own, choice, listings)
+        if failure is None:
+            search = _first(run, request, own, views.value)
+        else:
+            search = _next(run, request, failure)
+        candidate = phase.broadcast(search.candidate)
+    return search._replace(candidate=candidate.value)
 
 
 def _list(run: Run, request: ResumeRequest) -> OwnFolders:
@@ -68,11 +65,27 @@ def _list(run: Run, request: ResumeRequest) -> OwnFolders:
     return own
 
 
-def _announce(run: Run, phase: Phase, choice: Choice | None) -> Result[Candidate | Adoption]:
-    found: Candidate | Adoption | None = None
-    if choice is not None:
-        found = next_candidate(run.folders, choice) or new_run(choice)
-    return phase.broadcast(found)
+def _first(
+    run: Run, request: ResumeRequest, own: OwnFolders, other_leaders: Mapping[int, FolderView]
+) -> Search:
+    if run.coordinator.rank != 0:
+        return Search(own)
+    choice = choose(run.folders, RunListing(own, other_leaders), request.source)
+    return Search(own, choice, next_candidate(run.folders, choice))
+
+
+def _next(run: Run, request: ResumeRequest, failure: Failure) -> Search:
+    """Pass over a candidate that was pruned or is damaged. Raise any other error."""
+    search, error = failure
+    if search.choice is None or search.candidate is None:
+        return search
+    if search.listings < _MOST_LISTINGS and _was_pruned(run, search.candidate):
+        afresh = _first(run, request, _list(run, request), {})
+        return afresh._replace(listings=search.listings + 1)
+    if not isinstance(error, DamagedError):
+        raise error
+    choice = search.choice.without(search.candidate, error)
+    return search._replace(choice=choice, candidate=next_candidate(run.folders, choice))
 
 
 def _was_pruned(run: Run, candidate: Candidate) -> bool:

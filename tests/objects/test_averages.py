@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckptmgr
 from ckptmgr import CheckpointManager, MismatchError, load_weights
-from tests.helpers import codes, warned
+from tests.helpers import codes, one_read, warned
 from tests.objects.runs import X, assert_goes_on_exactly, step, weights
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_read")]
@@ -82,6 +82,7 @@ def test_an_average_resumes_exactly(tmp_path, caplog, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@one_read
 def test_use_ema_average_and_export_take_its_weights(tmp_path, kind):
     keywords, take_step = build(kind)
     export = ckptmgr.ExportConfig(formats=["safetensors"], weights="ema")

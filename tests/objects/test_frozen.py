@@ -8,7 +8,7 @@ from torch import nn
 from ckptmgr import CheckpointManager, Keep, MismatchError, StorageError
 from ckptmgr.storage import open_folder
 from ckptmgr.storage.s3.client import Client
-from tests.helpers import assert_same, get_bytes, put_bytes
+from tests.helpers import assert_same, get_bytes, one_read, put_bytes
 
 pytestmark = pytest.mark.usefixtures("either_read")
 
@@ -101,6 +101,7 @@ def assert_stored(tuning, s3, number):
 
 
 @pytest.mark.parametrize("as_mirror", [False, True])
+@one_read
 def test_s3_is_sent_only_the_parts_that_changed(tmp_path, s3, sent, as_mirror):
     tuning = Tuning(length=MIB)  # 64 MiB with its EMA
     places = {"directory": tmp_path, "mirror": s3.url} if as_mirror else {"directory": s3.url}
@@ -119,6 +120,7 @@ def test_s3_is_sent_only_the_parts_that_changed(tmp_path, s3, sent, as_mirror):
 
 
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
+@one_read
 def test_all_is_sent_if_the_previous_file_is_gone_or_differs(s3, sent, fate):
     tuning, folder = Tuning(length=MIB // 2), open_folder(*s3)
     manager = tuning.manager(s3.url, storage_options=s3.options)
@@ -133,6 +135,7 @@ def test_all_is_sent_if_the_previous_file_is_gone_or_differs(s3, sent, fate):
     assert_stored(tuning, s3, 0)
 
 
+@one_read
 def test_nothing_is_committed_if_the_previous_file_changes_under_the_copy(s3):
     folder, data = open_folder(*s3), memoryview(bytes(9 * MIB))
     put_bytes(folder, "previous", data)

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import StepLR
 from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError, load_weights
 from ckptmgr.testing import assert_exact_resume
 from tests.distributed.launch import launch
-from tests.helpers import Training, codes, warned
+from tests.helpers import Training, codes, one_read, warned
 from tests.objects.runs import Merging, X, assert_goes_on_exactly, net, step, training
 
 pytestmark = pytest.mark.usefixtures("either_read")
@@ -371,5 +371,6 @@ def on_two_ranks(rank, root):
         test(folder())
 
 
+@one_read
 def test_the_same_holds_on_two_ranks(tmp_path):
     launch(on_two_ranks, tmp_path)

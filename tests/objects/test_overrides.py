@@ -90,11 +90,8 @@ def test_the_free_functions_and_the_self_test_take_it(tmp_path, method):
 
     def build(folder):
         model = narrow(method)
-        average = copy.deepcopy(model)
-        return {
-            "model": model,
-            "manager": CheckpointManager(folder, model=model, model_ema=average),
-        }
+        manager = CheckpointManager(folder, model=model, model_ema=copy.deepcopy(model))
+        return {"model": model, "manager": manager}
 
     assert_exact_resume(build, lambda run, _: run["model"].mean.add_(torch.rand(3)), steps=2)
 

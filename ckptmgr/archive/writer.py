@@ -11,7 +11,7 @@ from isal.isal_zlib import crc32, crc32_combine
 
 from ckptmgr.archive import zipformat
 from ckptmgr.archive.buffers import BufferPool, copy
-from ckptmgr.archive.limits import MAX_METADATA_BYTES, MAX_RECORDS, check_limit
+from ckptmgr.archive.limits import MAX_DIRECTORY_BYTES, MAX_METADATA_BYTES, MAX_RECORDS, check_limit
 from ckptmgr.archive.metadata import RECORD, Metadata
 from ckptmgr.progress import progress
 from ckptmgr.threads import Task, run_parallel
@@ -84,7 +84,9 @@ def join_crcs(shares: Iterable[PartialCrcs]) -> dict[int, int]:
     crcs: dict[int, int] = {}
     for share in shares:
         for index, (crc, length) in share.items():
-            crcs[index] = crc32_combine(crcs[index], crc, length) if index in crcs else crc
+            if index in crcs:
+                crc = crc32_combine(crcs[index], crc, length)
+            crcs[index] = crc
     return crcs
 
 
@@ -108,7 +110,10 @@ class ArchiveWriter:
         pool: BufferPool,
         check: Callable[[int, memoryview], None] | None = None,
     ) -> None:
-        self._places, self._span, self._pool, self._check = [*places], span, pool, check
+        self._places = list(places)
+        self._span = span
+        self._pool = pool
+        self._check = check
         self._filled = len(places)
         self._tail: list[bytes] = []
         self._directory = b""
@@ -123,14 +128,15 @@ class ArchiveWriter:
         described = metadata.model_dump_json().encode()
         # The metadata is last, for cheap listing.
         tail = {**records, "byteorder": b"little", "version": b"3\n", RECORD: described}
-        self._places += lay_out(((n, len(data)) for n, data in tail.items()), end_of(self._places))
-        self._tail = [*tail.values()]
-        listing = sum(zipformat.central_size(place.name) for place in self._places)
-        self.size = end_of(self._places) + listing + zipformat.END_SIZE
-        check_limit("The file to be saved", "its count of records", len(self._places), MAX_RECORDS)
-        check_limit(
-            "The file to be saved", "its metadata's size", len(described), MAX_METADATA_BYTES
-        )
+        sizes = [(name, len(data)) for name, data in tail.items()]
+        self._places += lay_out(sizes, end_of(self._places))
+        self._tail = list(tail.values())
+        directory_bytes = sum(map(zipformat.central_size, map(attrgetter("name"), self._places)))
+        self.size = end_of(self._places) + directory_bytes + zipformat.END_SIZE
+        subject = "The file to be saved"
+        check_limit(subject, "its count of records", len(self._places), MAX_RECORDS)
+        check_limit(subject, "its directory's size", directory_bytes, MAX_DIRECTORY_BYTES)
+        check_limit(subject, "its metadata's size", len(described), MAX_METADATA_BYTES)
 
     def write(self, chunks: Iterable[Chunk], sink: Sink, workers: int) -> None:
         """Seal and send the chunks. Those that need another writer's CRCs wait for `finish`."""
@@ -154,7 +160,8 @@ class ArchiveWriter:
             previous = threading.Event()
             previous.set()
             for chunk in all_chunks():
-                yield partial(send, chunk, previous, sealed := threading.Event())
+                sealed = threading.Event()
+                yield partial(send, chunk, previous, sealed)
                 previous = sealed
 
         with progress("Saving", self.size - span.start) as advance:
@@ -168,7 +175,8 @@ class ArchiveWriter:
         run_parallel((partial(self._send, chunk, sink) for chunk in self._waiting), workers)
 
     def _send(self, chunk: Chunk, sink: Sink) -> int:
-        sink(view := chunk.buffer[: self.size - chunk.offset], chunk.offset)
+        view = chunk.buffer[: self.size - chunk.offset]
+        sink(view, chunk.offset)
         if not chunk.is_kept:
             self._pool.give(chunk.buffer)
         return len(view)
@@ -212,30 +220,49 @@ class ArchiveWriter:
         The end of a record that another writer began needs that writer's CRC, and the directory
         needs all. The other writers hold back as much, or their links would idle meanwhile.
         """
-        start, end = self._span.start, chunk.offset + len(chunk.buffer)
-        if self._tail and not start:  # the only writer
+        start = self._span.start
+        end = chunk.offset + len(chunk.buffer)
+        if self._tail and start == 0:  # the only writer
             return False
         ends_anothers = first.start < start and first.end < end
-        is_last = end > end_of(self._places) if self._tail else end >= self.size
-        return ends_anothers or is_last or not chunk.offset
+        if ends_anothers or chunk.offset == 0:
+            return True
+        if self._tail:
+            return end > end_of(self._places)
+        return end >= self.size
 
     def _stamp(self, chunk: Chunk) -> None:
-        offset, buffer, length = chunk.offset, chunk.buffer, len(chunk.buffer)
-
-        def put(data: bytes, position: int) -> None:
-            if (start := position - offset) >= 0 and (end := start + len(data)) <= length:
-                buffer[start:end] = data
-            elif piece := buffer[max(start, 0) : max(start + len(data), 0)]:
-                piece[:] = data[max(-start, 0) : max(-start, 0) + len(piece)]
-
-        for index in records_in(self._places, offset, offset + length):
+        """Add the headers and descriptors that lie in a chunk, and its part of the directory."""
+        offset = chunk.offset
+        buffer = chunk.buffer
+        chunk_end = offset + len(buffer)
+        records = records_in(self._places, offset, chunk_end)
+        outermost = records[0], records[-1]  # only these may reach outside the chunk
+        for index in records:
             name, header, start, end = self._places[index]
-            put(zipformat.local_header(name, header), header)
-            put(zipformat.descriptor(end - start, self.crcs[index][0]), end)
-        if self._tail and offset + length > (position := end_of(self._places)):
-            entries = (
-                zipformat.Entry(name, header, end - start, self.crcs[index][0])
-                for index, (name, header, start, end) in enumerate(self._places)
-            )
-            self._directory = self._directory or zipformat.directory(entries, position)
-            put(self._directory, position)
+            before = zipformat.local_header(name, header)
+            after = zipformat.descriptor(end - start, self.crcs[index][0])
+            if index in outermost:
+                _put(chunk, before, header)
+                _put(chunk, after, end)
+            else:
+                buffer[header - offset : start - offset] = before
+                buffer[end - offset : end - offset + zipformat.DESCRIPTOR_SIZE] = after
+        position = end_of(self._places)
+        if self._tail and chunk_end > position:
+            if not self._directory:
+                self._directory = zipformat.directory(self._entries(), position)
+            _put(chunk, self._directory, position)
+
+    def _entries(self) -> Iterator[zipformat.Entry]:
+        for index, (name, header, start, end) in enumerate(self._places):
+            yield zipformat.Entry(name, header, end - start, self.crcs[index][0])
+
+
+def _put(chunk: Chunk, data: bytes, position: int) -> None:
+    """Copy whatever part of `data`, which lies at `position` in the file, falls inside a chunk."""
+    first = max(position, chunk.offset)
+    stop = min(position + len(data), chunk.offset + len(chunk.buffer))
+    if first < stop:
+        part = data[first - position : stop - position]
+        chunk.buffer[first - chunk.offset : stop - chunk.offset] = part

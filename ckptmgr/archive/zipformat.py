@@ -36,6 +36,7 @@ _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data
 _DATE = 0x21  # 1980-01-01, the format's first day
 _SEE_ZIP64 = 0xFFFFFFFF
 _ZIP64_TAG = 1
+_CRC_OFFSET = 16  # in a directory's entry
 _BEST_DEFLATION = 1032
 
 
@@ -77,7 +78,7 @@ def local_header(name: bytes, offset: int) -> bytes:
 @cache
 def _around_name(length: int, offset: int) -> tuple[bytes, bytes]:
     padding = -(offset + _LEAST_HEADER + length) % ALIGNMENT
-    extra = _LOCAL_EXTRA.pack(1, 16, 0, 0, b"FB", padding) + bytes(padding)
+    extra = _LOCAL_EXTRA.pack(_ZIP64_TAG, 16, 0, 0, b"FB", padding) + bytes(padding)
     fields = (_VERSION, _FLAGS, STORED, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64, length, len(extra))
     return _LOCAL.pack(b"PK\3\4", *fields), extra
 
@@ -96,12 +97,10 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
     """Return the central directory that starts at `offset`, and the end records."""
     parts = []
     for entry in entries:
-        header = _CENTRAL.pack(
-            b"PK\1\2", _VERSION, _VERSION, _FLAGS, entry.method, 0, _DATE, entry.crc, _SEE_ZIP64,
-            _SEE_ZIP64, len(entry.name), _CENTRAL_EXTRA.size, 0, 0, 0, 0, _SEE_ZIP64,
-        )  # fmt: skip
-        extra = _CENTRAL_EXTRA.pack(1, 24, entry.size, entry.size, entry.offset)
-        parts.append(header + entry.name + extra)
+        before_crc, after_crc = _around_crc(entry.method, len(entry.name))
+        crc = entry.crc.to_bytes(4, "little")
+        extra = _CENTRAL_EXTRA.pack(_ZIP64_TAG, 24, entry.size, entry.size, entry.offset)
+        parts.append(b"".join((before_crc, crc, after_crc, entry.name, extra)))
     length = sum(map(len, parts))
     count = len(parts)
     parts += [
@@ -112,6 +111,16 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
         _END.pack(b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0),
     ]
     return b"".join(parts)
+
+
+@cache
+def _around_crc(method: int, name_length: int) -> tuple[bytes, bytes]:
+    """Return the fixed fields of a directory's entry, before its CRC-32 and after it."""
+    header = _CENTRAL.pack(
+        b"PK\1\2", _VERSION, _VERSION, _FLAGS, method, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64,
+        name_length, _CENTRAL_EXTRA.size, 0, 0, 0, 0, _SEE_ZIP64,
+    )  # fmt: skip
+    return header[:_CRC_OFFSET], header[_CRC_OFFSET + 4 :]
 
 
 def parse_end(tail: bytes, file_size: int) -> Directory:

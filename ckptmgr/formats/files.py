@@ -36,12 +36,7 @@ class Files:
             raise CheckpointError(
                 f"{file.location} is one rank's part of a DCP checkpoint. Name its folder."
             )
-        is_promised = (
-            names.number_of(file.name) is not None
-            or file.name.endswith(".safetensors")
-            or (file.name.endswith(".json") and "index" in file.name)
-        )
-        if not is_promised:
+        if not _promises_a_format(file.name):
             _refuse_unknown(file, head)
         return self._by_content(file, head)
 
@@ -85,6 +80,12 @@ class Files:
                 tree.setdefault(key, value)
         parts = list(shards.values())
         return replace(joined(index.location, parts[0].format, tree, parts), header=header)
+
+
+def _promises_a_format(name: str) -> bool:
+    """Tell whether only one format goes by such a name, so that any other content is damage."""
+    is_index = "index" in name and name.endswith(".json")
+    return is_index or name.endswith(".safetensors") or names.number_of(name) is not None
 
 
 def _refuse_unknown(file: OpenFile, head: bytes) -> None:

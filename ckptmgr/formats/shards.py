@@ -25,7 +25,7 @@ from ckptmgr.serialization.plain import replace_at
 from ckptmgr.serialization.walk import map_children
 from ckptmgr.storage import Folder
 
-LAYOUT = "shards.json"
+SHARD_MAP = "shards.json"
 
 _NOTE = "This file only lists its shards. ckptmgr.load(path) returns the whole checkpoint."
 
@@ -36,6 +36,13 @@ class StoredShard(NamedTuple):
     rank: int
     record: int
     box: Box
+
+
+class _Part(NamedTuple):
+    """One of a tensor's several chunks, and where in that tensor its values go."""
+
+    chunk: LazyTensor
+    target: torch.Tensor
 
 
 def commit_records(
@@ -65,57 +72,70 @@ def commit_records(
     }
     # No `model` at the top, so that a script which calls torch.load cannot take this for whole.
     top = {"epoch": data["epoch"], EXTRAS: {"note": _NOTE, "outline": outline}}
-    layout = json.dumps([*stored.values()], separators=(",", ":"))
-    return {PICKLE: pickle_tree(top, keys), LAYOUT: layout.encode()}
+    shard_map = json.dumps(list(stored.values()), separators=(",", ":"))
+    return {PICKLE: pickle_tree(top, keys), SHARD_MAP: shard_map.encode()}
 
 
 class ShardReader(TensorReader):
     """Reads a sharded checkpoint's tensors, whole or a box at a time. It needs no process group."""
 
     def __init__(self, folder: Folder, metadata: Metadata, location: str) -> None:
-        self._folder, self._metadata, self._location = folder, metadata, location
+        self._folder = folder
+        self._metadata = metadata
+        self._location = location
 
-    def tree(self, record: Any, layout: memoryview | None) -> Any:
+    def tree(self, record: Any, shard_map: memoryview | None) -> object:
         """Return the data as one file would hold it, given the commit record's."""
         try:
             outline = record[EXTRAS]["outline"]
-            pairs = zip(outline["tensors"], json.loads(bytes(layout or b"")), strict=True)
-            tensors = [LazyTensor(shape, dtype, self, stored) for (shape, dtype), stored in pairs]
-            return replace_at(outline["tree"], ((at, tensors[n]) for at, n in outline["places"]))
+            all_shards = json.loads(bytes(shard_map or b""))
+            tensors = []
+            for (shape, dtype), shards in zip(outline["tensors"], all_shards, strict=True):
+                tensors.append(LazyTensor(shape, dtype, self, shards))
+            places = [(path, tensors[number]) for path, number in outline["places"]]
+            return replace_at(outline["tree"], places)
         except (LookupError, TypeError, ValueError):
             raise damaged(self._location, "it does not say what its shards hold") from None
 
     def chunks(self, tensor: LazyTensor) -> list[StoredChunk]:
-        stored = [StoredShard(r, n, Box(*map(tuple, box))) for r, n, box in tensor.address]
+        if isinstance(tensor.address, StoredShard):  # it is a chunk already
+            return [StoredChunk(Box.whole(tensor.shape), tensor)]
+        chunks = []
+        for rank, record, (offsets, sizes) in tensor.address:
+            box = Box(tuple(offsets), tuple(sizes))
+            stored = LazyTensor(box.sizes, tensor.dtype, self, StoredShard(rank, record, box))
+            chunks.append(StoredChunk(box, stored))
         whole = Box.whole(tensor.shape)
-        if sum(whole.overlap(each.box).numel for each in stored) != whole.numel:
+        if sum(whole.overlap(chunk.box).numel for chunk in chunks) != whole.numel:
             raise damaged(self._location, "its shards do not make up a whole tensor")
-        return [StoredChunk(s.box, LazyTensor(s.box.sizes, tensor.dtype, self, s)) for s in stored]
+        return chunks
 
     def position(self, tensor: LazyTensor) -> tuple[str, int]:
-        return f"{self._location}.{tensor.address.rank:09}", tensor.address.record
+        shard: StoredShard = tensor.address
+        return f"{self._location}.{shard.rank:09}", shard.record
 
     def read(self, tensors: list[LazyTensor]) -> list[torch.Tensor]:
         found: dict[LazyTensor, torch.Tensor] = {}
-        exact: dict[int, dict[LazyTensor, LazyTensor]] = defaultdict(dict)
-        parts: list[tuple[LazyTensor, torch.Tensor]] = []
+        # By rank, the tensors that are one chunk each, and so are kept as they are read.
+        single: dict[int, dict[LazyTensor, LazyTensor]] = defaultdict(dict)
+        parts: list[_Part] = []
         for tensor in tensors:
-            is_chunk = isinstance(tensor.address, StoredShard)
-            chunks = [StoredChunk(tensor.address.box, tensor)] if is_chunk else self.chunks(tensor)
-            if len(chunks) == 1:  # it is kept as it is read
-                exact[chunks[0].tensor.address.rank][tensor] = chunks[0].tensor
+            chunks = self.chunks(tensor)
+            if len(chunks) == 1:
+                only = chunks[0].tensor
+                single[only.address.rank][tensor] = only
                 continue
             found[tensor] = tensor_over(allocate(tensor.nbytes), tensor.shape, tensor.dtype)
             whole = Shard.whole(found[tensor])
-            parts += ((chunk, whole.cut(box)) for box, chunk in chunks)
-        for rank, some in exact.items():
+            parts += [_Part(chunk.tensor, whole.cut(chunk.box)) for chunk in chunks]
+        for rank, some in single.items():
             read = partial(_read_chunks, some)
             found |= read_shard(self._folder, self._metadata, self._location, rank, read)
-        parts.sort(key=lambda part: part[0].address)
-        for batch in batches(parts, lambda part: part[0].nbytes):
-            values = read_all(chunk for chunk, _ in batch)
-            for chunk, target in batch:
-                target.copy_(values[chunk])
+        parts.sort(key=lambda part: part.chunk.address)
+        for batch in batches(parts, lambda part: part.chunk.nbytes):
+            values = read_all(part.chunk for part in batch)
+            for part in batch:
+                part.target.copy_(values[part.chunk])
         return [found[tensor] for tensor in tensors]
 
 

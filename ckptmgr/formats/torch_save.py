@@ -14,7 +14,7 @@ from ckptmgr.archive.zipformat import STORED
 from ckptmgr.devices import tensor_over
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.formats.reader import CheckpointReader, OpenFile
-from ckptmgr.formats.shards import LAYOUT, ShardReader
+from ckptmgr.formats.shards import SHARD_MAP, ShardReader
 from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader
 from ckptmgr.serialization.pickle_scan import CUT_SHORT, scan_pickle
 from ckptmgr.serialization.rebuilding import RecordView, assemble, records_for
@@ -54,7 +54,7 @@ def open_zip(file: OpenFile, trust: bool) -> CheckpointReader:
         )
     size = archive.size
     if metadata is not None and metadata.shards:
-        tree = ShardReader(file.folder, metadata, location).tree(tree, records.get(LAYOUT))
+        tree = ShardReader(file.folder, metadata, location).tree(tree, records.get(SHARD_MAP))
         size += sum(metadata.shards.values())
     notes = []
     if TYPES in records:

@@ -1,11 +1,11 @@
-"""Takes the tensors out of plain data, and lists them in a `TensorIndex`."""
+"""Takes the tensors out of plain data, and gives each an entry."""
 
 import codecs
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -45,6 +45,14 @@ class Indexed(NamedTuple):
     tensors: Tensors
 
 
+_Kind = Literal["memory", "shards", "unresolved", "alone"]
+"""How a group of tensors is stored: as they lie in one storage, in shard files, with a conjugate
+or negative view resolved, or as one tensor by itself."""
+
+_GroupKey = tuple[_Kind, object, torch.dtype | None]
+"""A kind, what identifies the tensor or its memory, and for memory the dtype."""
+
+
 @dataclass(slots=True)
 class _Found:
     path: KeyPath
@@ -67,9 +75,10 @@ def build_index(
     finder = _Finder(role_of, may_shard)
     tree = walk(data, (torch.Tensor, bytes), finder.replace)  # type: ignore[arg-type]
     tensors: Tensors = {}
-    for key, group in finder.groups.items():
-        if (kind := key[0]) != "memory" or (len(group) == 1 and group[0].tensor.is_contiguous()):
-            _add(tensors, group, group[0].tensor, kind)
+    for (kind, _, _), group in finder.groups.items():
+        first = group[0].tensor
+        if kind != "memory" or (len(group) == 1 and first.is_contiguous()):
+            _add(tensors, group, first, kind)
         else:
             for cluster in _overlapping(group):
                 _add_cluster(tensors, cluster)
@@ -84,24 +93,31 @@ class _Finder:
         role_of: Callable[[KeyPath, torch.Tensor], Role],
         may_shard: Callable[[KeyPath], bool] | None,
     ) -> None:
-        self._role_of, self._may_shard = role_of, may_shard
+        self._role_of = role_of
+        self._may_shard = may_shard
         self._made: dict[int, object] = {}
         self._found: dict[int, _Found] = {}
-        self.groups: dict[tuple[object, ...], list[_Found]] = {}
+        self.groups: dict[_GroupKey, list[_Found]] = defaultdict(list)
 
     def replace(self, path: KeyPath, value: torch.Tensor | bytes, is_part: bool = False) -> object:
-        if isinstance(value, bytes):  # pickle spells b"" as a call that torch.load does not allow
+        """Return a value's stand-in. `is_part` is for the tensors inside a sparse one, say."""
+        if not isinstance(value, torch.Tensor):
+            # pickle spells b"" as a call that torch.load does not allow
             return value or Rebuild(codecs.encode, ("", "latin1"))
-        if (key := id(value)) in self._made:
-            if found := self._found.get(key):
+        key = id(value)
+        if key in self._made:
+            if key in self._found:
+                found = self._found[key]
                 found.role = max(found.role, self._role_of(path, value))
             return self._made[key]
         made: object
         is_parameter = type(value) is not torch.Tensor and isinstance(value, torch.nn.Parameter)
         if value.layout is not torch.strided:  # torch takes a sparse tensor apart into dense ones
-            made = Rebuild(*self._taken_apart(path, value, slice(None)))
+            function, arguments = value.detach().__reduce_ex__(2)
+            made = Rebuild(function, self._replace_parts(path, arguments))
         elif value.is_quantized:
-            (quantizer,) = self._taken_apart(path, value, slice(4, 5))[1]
+            _, arguments = value.detach().__reduce_ex__(2)
+            quantizer = self._replace_parts(path, arguments[4])
             made = TensorRef(value.dtype, tuple(value.shape), False, quantizer)
             self._found[key] = self._note(path, value.int_repr(), made, is_plain=False)
         else:
@@ -109,31 +125,33 @@ class _Finder:
             is_plain = not (is_part or is_parameter or made.requires_grad)
             self._found[key] = self._note(path, value, made, is_plain)
         if is_parameter:
-            arguments: tuple[object, ...] = made, value.requires_grad, OrderedDict()
+            arguments = made, value.requires_grad, OrderedDict()
             made = Rebuild(torch._utils._rebuild_parameter, arguments)
         self._made[key] = made
         return made
 
-    def _taken_apart(self, path: KeyPath, tensor: torch.Tensor, wanted: slice) -> tuple[Any, Any]:
-        function, parts = tensor.detach().__reduce_ex__(2)
-        return function, walk(
-            parts[wanted], torch.Tensor, partial(self.replace, is_part=True), path
-        )
+    def _replace_parts(self, path: KeyPath, parts: object) -> Any:
+        return walk(parts, torch.Tensor, partial(self.replace, is_part=True), path)
 
     def _note(self, path: KeyPath, tensor: torch.Tensor, ref: TensorRef, is_plain: bool) -> _Found:
-        key: tuple[object, ...] = ()
-        if isinstance(tensor, ShardedTensor):
-            key = ("shards", id(tensor)) if self._may_shard else key
+        may_shard = self._may_shard
+        key: _GroupKey
+        if type(tensor) is not torch.Tensor and isinstance(tensor, ShardedTensor):
+            key = ("shards" if may_shard else "alone"), id(tensor), None
         elif (ref.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
-            key = "unresolved", id(tensor)
-        elif 0 not in ref.shape:
-            may_shard = self._may_shard
-            if may_shard and is_plain and tensor.nbytes >= SMALL_BYTES and may_shard(path):
-                key = "shards", tie_of(tensor)
-            elif (is_cpu := tensor.is_cpu) or tensor.is_cuda:
-                key = "memory", base_address(tensor), ref.dtype, is_cpu or tensor.device
+            key = "unresolved", id(tensor), None
+        elif 0 in ref.shape:
+            key = "alone", id(tensor), None
+        elif may_shard and is_plain and tensor.nbytes >= SMALL_BYTES and may_shard(path):
+            key = "shards", tie_of(tensor), None
+        elif tensor.is_cpu:
+            key = "memory", base_address(tensor), ref.dtype
+        elif tensor.is_cuda:
+            key = "memory", (tensor.device, base_address(tensor)), ref.dtype
+        else:
+            key = "alone", id(tensor), None
         found = _Found(path, tensor, ref, self._role_of(path, tensor))
-        self.groups.setdefault(key or ("compact", id(tensor)), []).append(found)
+        self.groups[key].append(found)
         return found
 
 
@@ -141,10 +159,12 @@ def entries_in(tree: object) -> list[TensorEntry]:
     """Return the entries that any part of an indexed tree refers to."""
     found: list[TensorEntry] = []
     for node in find(tree, (TensorRef, Rebuild)):
-        if isinstance(node, TensorRef):
-            found += [node.entry, *entries_in(node.quantizer)]
-        elif isinstance(node, Rebuild):
+        if isinstance(node, Rebuild):
             found += entries_in(node.arguments)
+        elif isinstance(node, TensorRef):
+            found.append(node.entry)
+            if node.quantizer is not None:
+                found += entries_in(node.quantizer)
     return found
 
 
@@ -172,13 +192,15 @@ def _add(
     tensors: Tensors,
     members: Sequence[_Found],
     values: torch.Tensor,
-    kind: object = "memory",
+    kind: _Kind = "memory",
     views: tuple[object, ...] = (),
 ) -> None:
+    """Give some tensors one entry, which stores `values`."""
     first = members[0]
     role = first.role if len(members) == 1 else max(member.role for member in members)
     shape = tuple(values.shape) if views else first.ref.shape
-    in_shards, is_unresolved = kind == "shards", kind == "unresolved"
+    in_shards = kind == "shards"
+    is_unresolved = kind == "unresolved"
     entry = TensorEntry(
         first.path, values.dtype, shape, values.nbytes, role, in_shards, views, is_unresolved
     )
@@ -190,34 +212,41 @@ def _add(
 
 
 def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
-    start, end = _span(cluster[0])[0], max(_span(member)[1] for member in cluster)
-    same: dict[object, list[_Found]] = defaultdict(list)
+    """Store overlapping tensors as views of one run of memory, unless that run is the larger."""
+    start = _span(cluster[0]).start
+    length = max(_span(member).stop for member in cluster) - start
+    ties: dict[object, list[_Found]] = defaultdict(list)
     for member in cluster:
-        same[tie_of(member.tensor)].append(member)
-    is_one = len(same) == 1 and cluster[0].tensor.is_contiguous()
-    if is_one or end - start > sum(tied[0].tensor.numel() for tied in same.values()):
-        for tied in same.values():
+        ties[tie_of(member.tensor)].append(member)
+    is_one_tensor = len(ties) == 1 and cluster[0].tensor.is_contiguous()
+    if is_one_tensor or length > sum(tied[0].tensor.numel() for tied in ties.values()):
+        for tied in ties.values():
             _add(tensors, tied, tied[0].tensor)
         return
+    views = []
     for member in cluster:
-        member.ref.offset, member.ref.stride = _span(member)[0] - start, member.tensor.stride()
-    views = tuple((each.path, each.ref.shape, each.ref.offset, each.ref.stride) for each in cluster)
-    _add(tensors, cluster, flat_view(cluster[0].tensor, end - start), views=views)
+        ref = member.ref
+        ref.offset = _span(member).start - start
+        ref.stride = member.tensor.stride()
+        views.append((member.path, ref.shape, ref.offset, ref.stride))
+    _add(tensors, cluster, flat_view(cluster[0].tensor, length), views=tuple(views))
 
 
-def _span(member: _Found) -> tuple[int, int]:
-    tensor, start = member.tensor, int(member.tensor.storage_offset())
+def _span(member: _Found) -> range:
+    """Return the elements of its storage between a tensor's first and its last."""
+    tensor = member.tensor
+    start = int(tensor.storage_offset())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + reach + 1
+    return range(start, start + reach + 1)
 
 
 def _overlapping(group: list[_Found]) -> list[list[_Found]]:
     clusters: list[list[_Found]] = []
     end = 0
     for member in sorted(group, key=lambda member: member.tensor.storage_offset()):
-        start, stop = _span(member)
-        if start >= end:
+        span = _span(member)
+        if span.start >= end:
             clusters.append([])
         clusters[-1].append(member)
-        end = max(end, stop)
+        end = max(end, span.stop)
     return clusters

@@ -4,6 +4,7 @@ import copyreg
 import io
 import math
 import pickle
+import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -55,36 +56,36 @@ def pickle_tree(tree: object, keys: Mapping[TensorEntry, str]) -> bytes:
 
 
 def _dump(tree: object, keys: Mapping[TensorEntry, str]) -> bytes:
+    """Pickle a tree, in which each tensor's storage is a persistent id, as `torch.load` expects.
+
+    The pickler's own hook for such ids would be called for every value, and double its time. So
+    each storage is followed by a random number, which then gives way to the opcode for an id.
+    """
+    marker = secrets.randbits(128) | 1 << 128
     hooks: OrderedDict[object, object] = OrderedDict()
-    storage: object = None  # what `torch.load` is told of the record of the tensor being pickled
     rebuild_dense = torch._utils._rebuild_tensor_v2
 
     def reduce_tensor(ref: TensorRef) -> _Reduction:
-        nonlocal storage
         entry = ref.entry
         kind = _STORAGE_TYPES.get(ref.dtype)
-        stride = ref.stride or row_major_strides(ref.shape)
         if kind is None:
             storage = "storage", torch.UntypedStorage, keys[entry], "cpu", entry.nbytes
-            arguments = storage, ref.offset, ref.shape, stride, ref.requires_grad, hooks
-            return torch._utils._rebuild_tensor_v3, (*arguments, ref.dtype)
-        storage = "storage", kind, keys[entry], "cpu", entry.nbytes // ref.dtype.itemsize
+        else:
+            storage = "storage", kind, keys[entry], "cpu", entry.nbytes // ref.dtype.itemsize
+        view = storage, marker, ref.offset, ref.shape, ref.stride or row_major_strides(ref.shape)
+        if kind is None:
+            return torch._utils._rebuild_tensor_v3, (*view, ref.requires_grad, hooks, ref.dtype)
         if ref.quantizer is not None:
-            view = storage, ref.offset, ref.shape, stride
             return torch._utils._rebuild_qtensor, (*view, ref.quantizer, False, hooks)
-        return rebuild_dense, (storage, ref.offset, ref.shape, stride, ref.requires_grad, hooks)
-
-    class Pickler(pickle.Pickler):
-        @staticmethod
-        def persistent_id(obj: object) -> object:
-            return obj if obj is storage else None
+        return rebuild_dense, (*view, ref.requires_grad, hooks)
 
     file = io.BytesIO()
-    pickler = Pickler(file, protocol=2)
+    pickler = pickle.Pickler(file, protocol=2)
     reducers = {TensorRef: reduce_tensor, Rebuild: attrgetter("function", "arguments")}
     pickler.dispatch_table = copyreg.dispatch_table | reducers  # type: ignore[assignment]
     pickler.dump(tree)
-    return file.getvalue()
+    pickled_marker = pickle.dumps(marker, protocol=2)[2:-1]  # without the protocol and the stop
+    return file.getvalue().replace(pickled_marker, pickle.BINPERSID)
 
 
 class _Bound(NamedTuple):

@@ -144,7 +144,7 @@ def _write_whole(source: CheckpointReader, destination: str) -> None:
 
 def _data_of(source: CheckpointReader) -> object:
     """Return all that is in a checkpoint that no manager wrote."""
-    if source.format not in ("trainer", "accelerate", "dcp"):
+    if source.format not in ("trainer", "accelerate", "diffusers", "dcp"):
         return revive(read(source.tree), list(source.notes))
     contents = contents_of(source)
     number, doubt = next_number(source, contents)  # N may be only in the folder's name

@@ -1,9 +1,7 @@
 """Walks a checkpoint's tree, whatever containers its writer used."""
 
-from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.progress import progress
 from ckptmgr.secrets import MASK, mask_text, mask_words, names_a_secret
 from ckptmgr.serialization.lazy import LazyTensor, batches, is_tensor, read
-from ckptmgr.serialization.walk import Unknown
+from ckptmgr.serialization.walk import Unknown, items_of
 
 _SLICE = 1 << 20
 _MOST_CHARACTERS = 200
@@ -25,19 +23,18 @@ def children(value: object) -> dict[Any, object]:
     if isinstance(value, Unknown) and (value.arguments or value.state is not None):
         inside = children(value.state) or {"state": value.state}
         return {"arguments": value.arguments, **inside} if value.arguments else inside
-    if isinstance(value, Namespace | SimpleNamespace):
-        return vars(value)
-    if isinstance(value, dict):
-        found: dict[object, object] = {}
-        for key, item in dict.items(value):  # a file may have given it an attribute `items`
-            if isinstance(key, Unknown):  # it equals no other key, so use its name
-                key = f"{key.name} {len(found)}" if key.name in found else key.name
-            found[key] = item
-        return found
-    if isinstance(value, list | tuple | deque):
-        is_flat = all(isinstance(item, int | float | str | None) for item in value)
-        return {} if is_flat else dict(enumerate(value))
-    return {}
+    if isinstance(value, list | tuple | deque) and all(map(_is_number_or_text, value)):
+        return {}
+    found: dict[object, object] = {}
+    for key, item in items_of(value).items():
+        if isinstance(key, Unknown):  # it equals no other key, so use its name
+            key = f"{key.name} {len(found)}" if key.name in found else key.name
+        found[key] = item
+    return found
+
+
+def _is_number_or_text(value: object) -> bool:
+    return isinstance(value, int | float | str | None)
 
 
 def leaves(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:

@@ -18,13 +18,6 @@ class Result(Generic[R]):
 
     value: R
 
-    def __init__(self) -> None:
-        self.has_value = False
-
-    def _fill(self, value: R) -> None:
-        self.value = value
-        self.has_value = True
-
 
 class _Request(NamedTuple):
     value: object
@@ -92,7 +85,7 @@ class Phase:
         own = cast(dict[int, object], received.own or {})
         replies = common | own
         for position, request in enumerate(self._requests):
-            request.result._fill(replies.get(position, {}))
+            request.result.value = replies.get(position, {})
         self._requests.clear()
 
 

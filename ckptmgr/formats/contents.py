@@ -62,7 +62,7 @@ def contents_of(source: CheckpointReader) -> Contents:
         name = _name_for(key, data)
         if name is not None:
             data[key] = as_state(data[name])
-            contents.entries[key] = name
+            contents.entries.setdefault(key, name)
     if is_weights(data.get("model")):
         return contents
     if is_weights(tree) and not _is_training(data):
@@ -133,6 +133,8 @@ def _by_tool(source: CheckpointReader, tree: Mapping[object, Any]) -> Contents:
         return Contents(data, "Trainer", never_saves=())
     if source.format == "accelerate":
         return Contents(data, "accelerate", never_saves=())
+    if source.format == "diffusers":
+        return _from_diffusers(data)
     if source.format == "dcp":
         return Contents({key: _undo_dcp(value) for key, value in data.items()})
     if "iter_num" in data:
@@ -140,6 +142,23 @@ def _by_tool(source: CheckpointReader, tree: Mapping[object, Any]) -> Contents:
     if "pytorch-lightning_version" in data or "optimizer_states" in data:
         return _from_lightning(data)
     return Contents(data)
+
+
+def _from_diffusers(data: dict[object, Any]) -> Contents:
+    """Its models go by their subfolders' names. An only one, or an only average, is the run's."""
+    names = [
+        str(name)
+        for name, value in data.items()
+        if is_weights(value) and not str(name).startswith(("rng_state", "custom_checkpoint"))
+    ]
+    averages = [name for name in names if name.endswith("_ema")]
+    models = [name for name in names if name not in averages]
+    contents = Contents(data, "diffusers", never_saves=())
+    for key, found in (("model", models), ("model_ema", averages)):
+        if len(found) == 1:
+            data[key] = data[found[0]]
+            contents.entries[key] = found[0]
+    return contents
 
 
 def _from_lightning(data: dict[object, Any]) -> Contents:

@@ -21,6 +21,7 @@ _STEP_COUNTS = {TRAINER_STATE: "global_step", "train_state": "step"}
 # The keys of timm's later versions, and of the scripts that descend from torchvision's.
 _FINISHED_EPOCH_WRITERS = ({"state_dict", "version"}, {"model", "args"})
 _NUMBERED_FOLDER = re.compile(r"(epoch[_-]|step[_-]|checkpoint[_-])([0-9]+)")
+_STEPS_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 
 _Data = Mapping[object, Any]
 
@@ -58,7 +59,10 @@ def next_number(source: CheckpointReader, contents: Contents) -> Next:
         steps = _whole(data.get(key))
         if steps is not None:
             return Next(steps, f"its {key!r} is taken as a count of finished steps")
-    if source.format in ("accelerate", "dcp"):
+    steps_folder = _STEPS_FOLDER.fullmatch(name)
+    if source.format == "diffusers" and steps_folder:
+        return Next(int(steps_folder[1]))
+    if source.format in ("accelerate", "diffusers", "dcp"):
         return _after_folder(name, data)
     return Next(None)
 

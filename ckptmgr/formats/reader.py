@@ -21,7 +21,7 @@ from ckptmgr.threads import run_parallel
 _MAPPED_BYTES = 2 << 20
 _GAP_BYTES = 64
 
-Format = Literal["zip", "legacy", "safetensors", "dcp", "trainer", "accelerate"]
+Format = Literal["zip", "legacy", "safetensors", "dcp", "trainer", "accelerate", "diffusers"]
 Options = Mapping[str, object] | None
 
 

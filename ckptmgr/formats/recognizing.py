@@ -16,6 +16,17 @@ from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.walk import find, only_scalars
 
+DIFFUSERS_SETTINGS = (
+    "decay",
+    "min_decay",
+    "optimization_step",
+    "update_after_step",
+    "use_ema_warmup",
+    "inv_gamma",
+    "power",
+)
+"""What the state of diffusers' `EMAModel` has beside its weights."""
+
 _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])|Ema(?![a-z])|EMA")
 _COUNT = "n_averaged"
 _ALWAYS_SEARCHED = 2  # levels
@@ -58,11 +69,19 @@ def is_average(value: object) -> bool:
 
 
 def without_count(average: object) -> tuple[Any, dict[str, object]]:
-    """Split the state of an `AveragedModel` into its weights and its own numbers."""
-    if not (is_weights(average) and _COUNT in average):
+    """Split an average that has its model's keys into its weights and its own numbers."""
+    if not is_weights(average):
         return average, {}
-    weights = {key: value for key, value in average.items() if key != _COUNT}
-    return weights, {_COUNT: average[_COUNT]}
+    if _COUNT in average:
+        counters = {_COUNT: average[_COUNT]}
+    elif type(average.get("optimization_step")) is int:
+        counters = {key: average[key] for key in DIFFUSERS_SETTINGS if key in average}
+        # Without a count, an `AveragedModel` would begin again.
+        counters[_COUNT] = torch.tensor(average["optimization_step"], device="cpu")
+    else:
+        return average, {}
+    weights = {key: value for key, value in average.items() if key not in counters}
+    return weights, counters
 
 
 def by_shape(

@@ -1,4 +1,8 @@
-"""The folders of `save_pretrained`, and those that Trainer and accelerate make around them."""
+"""The folders of `save_pretrained`, and those that Trainer and accelerate make around them.
+
+diffusers' training scripts have accelerate put each model into a subfolder, such as `unet/`, and
+its average into another, such as `unet_ema/`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +12,7 @@ from dataclasses import replace
 from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.formats.files import Files
 from ckptmgr.formats.reader import CheckpointReader, Format, Listing, joined
+from ckptmgr.formats.recognizing import DIFFUSERS_SETTINGS
 from ckptmgr.serialization.lazy import read
 
 TRAINER_STATE = "trainer_state"
@@ -23,6 +28,12 @@ WEIGHTS = [
     for name in ("model.safetensors", "pytorch_model.bin", *_ADAPTERS)
     for index in ("", ".index.json")
 ]
+_DIFFUSERS_WEIGHTS = [
+    f"diffusion_pytorch_model.{suffix}{index}"
+    for suffix in ("safetensors", "bin")
+    for index in ("", ".index.json")
+]
+_CONFIG = "config.json"
 # The other parts of Trainer's and accelerate's folders. training_args.bin is never opened.
 _PARTS = {
     r"(?:pytorch_)?model(_\d+)\.(?:safetensors|bin)": r"model\1",
@@ -38,12 +49,17 @@ _PARTS = {
 def open_training_folder(files: Files, listing: Listing) -> CheckpointReader | None:
     """Open a folder's weights, and with them any state that lies beside. None if it has none."""
     weights = _weights(files, listing) or _named_adapter(files, listing)
-    if weights is None:
-        return None
     names = _names_of_parts(listing.sizes)
     if not names:
         return weights
-    parts = {"model": weights}
+    kind: Format = "accelerate" if _TRAINER_FILES.isdisjoint(listing.sizes) else "trainer"
+    parts = _models_in_subfolders(files, listing) if kind == "accelerate" else {}
+    if parts:
+        kind = "diffusers"
+    if weights is not None:
+        parts["model"] = weights
+    if not parts:
+        return None
     for key, name in names.items():
         if key.startswith("rng_state"):  # one for each rank: too many to keep open
             parts[key] = _read_now(listing, name, files.trust)
@@ -52,8 +68,9 @@ def open_training_folder(files: Files, listing: Listing) -> CheckpointReader | N
     tree = {key: part.tree for key, part in parts.items()}
     if _TRAINER_STATE_FILE in listing.sizes:
         tree[TRAINER_STATE] = files.open(listing.folder, _TRAINER_STATE_FILE).json()
-    kind: Format = "accelerate" if _TRAINER_FILES.isdisjoint(listing.sizes) else "trainer"
     whole = joined(listing.folder.url, kind, tree, list(parts.values()))
+    if weights is None:
+        return replace(whole, is_pretrained=True)
     return replace(
         whole, is_pretrained=weights.is_pretrained, adapter_config=weights.adapter_config
     )
@@ -67,7 +84,7 @@ def _weights(files: Files, listing: Listing) -> CheckpointReader | None:
     weights = files.part(listing.folder, name)
     if name in _ADAPTERS and _ADAPTER_CONFIG in listing.sizes:
         return replace(weights, adapter_config=files.open(listing.folder, _ADAPTER_CONFIG).json())
-    is_pretrained = "config.json" in listing.sizes and weights.metadata is None
+    is_pretrained = _CONFIG in listing.sizes and weights.metadata is None
     return replace(weights, is_pretrained=is_pretrained)
 
 
@@ -79,6 +96,22 @@ def _named_adapter(files: Files, listing: Listing) -> CheckpointReader | None:
     if len(adapters) != 1:
         return None
     return _weights(files, adapters[0])
+
+
+def _models_in_subfolders(files: Files, listing: Listing) -> dict[str, CheckpointReader]:
+    """Return each subfolder's weights. An average's have its settings beside them."""
+    models = {}
+    for name, inside in _subfolders(listing).items():
+        file = next((each for each in _DIFFUSERS_WEIGHTS + WEIGHTS if each in inside.sizes), None)
+        if file is None or _CONFIG not in inside.sizes:
+            continue
+        model = files.part(inside.folder, file)
+        config = files.open(inside.folder, _CONFIG).json()
+        if name.endswith("_ema") and isinstance(model.tree, dict):
+            settings = {key: config[key] for key in DIFFUSERS_SETTINGS if key in config}
+            model = replace(model, tree=model.tree | settings)
+        models[name] = model
+    return models
 
 
 def _subfolders(listing: Listing) -> dict[str, Listing]:

@@ -6,8 +6,10 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ckptmgr.errors import MismatchError, join_truncated
-from ckptmgr.formats import pretrained
+from ckptmgr.formats import keys, pretrained
 from ckptmgr.formats.contents import Contents, contents_of, random_streams
 from ckptmgr.formats.numbering import next_number
 from ckptmgr.formats.reader import CheckpointReader, not_imported
@@ -15,6 +17,8 @@ from ckptmgr.formats.recognizing import by_shape, is_weights, without_count
 from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.loading.selection import no_model, not_registered
 from ckptmgr.logs import Notice
+from ckptmgr.objects.averages import SHADOWS, has_shadows, shadow_names
+from ckptmgr.objects.internals import own_children
 from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry
 from ckptmgr.serialization.unpickling import untrusted
 from ckptmgr.serialization.walk import Unknown, find
@@ -58,6 +62,7 @@ def translate(
     _add_contents_of_containers(registry, contents)
     warnings = []
     if EXTRAS not in contents.data:
+        _add_joined_modules(registry, wanted, contents)
         warnings += _add_by_shape(registry, request, reader.location, contents)
 
     start = None if is_numbered else request.start
@@ -107,6 +112,26 @@ def _add_contents_of_containers(registry: Registry, contents: Contents) -> None:
         for entry in (key, container, f"{key}s", f"{container}s", f"{key}_states"):
             with suppress(LookupError, TypeError):
                 contents.data.setdefault(name, reduce(getitem, path, contents.data[entry]))
+
+
+def _add_joined_modules(registry: Registry, wanted: Mapping[str, str], contents: Contents) -> None:
+    """Give a dict of modules, such as `model={"unet": ...}`, the entries of the same names."""
+    data = contents.data
+    for name, key in wanted.items():
+        module = registry.shared[name].module
+        if module is None or key in data:
+            continue
+        children = own_children(module)
+        if children and all(_is_state_of(data.get(child), children[child]) for child in children):
+            data[key] = {}
+            for child in children:
+                data[key].update({f"{child}.{inner}": each for inner, each in data[child].items()})
+
+
+def _is_state_of(saved: object, module: nn.Module | None) -> bool:
+    if module is None or not is_weights(saved):
+        return False
+    return not keys.shapes_in(module).keys().isdisjoint(saved)
 
 
 def _add_by_shape(
@@ -187,13 +212,31 @@ def _in_our_layout(
     about = {}
     for name, key in wanted.items():
         is_average = name == "model_ema" or registry.is_average(name)
-        if is_average and key in contents.data:
+        average = registry.shared[name].bare
+        if has_shadows(average) and is_weights(data.get(key)):
+            data[key] = _as_shadows(registry, average, data[key])
+        elif is_average and key in contents.data:
             data[key], counters = without_count(data[key])
             if counters or contents.counters:
                 about[name] = {"counters": counters or contents.counters}
     ranks = [{"state": {RNG: each}, "about": {RNG: {}}} for each in random_streams(contents.data)]
     data[EXTRAS] = {"about": about, "ranks": ranks}
     return data
+
+
+def _as_shadows(registry: Registry, average: object, saved: Mapping[str, object]) -> object:
+    """Return an average that has its model's keys as the list that a live one keeps."""
+    weights, counters = without_count(saved)
+    modules = [each.module for each in registry.shared.values() if each.module is not None]
+    # In a dict of modules, the average may be of only one.
+    children = [child for module in modules for child in own_children(module).values()]
+    for module in (*modules, *children):
+        names = shadow_names(average, module)
+        if names is not None:
+            found = [next((key for key in tied if key in weights), None) for tied in names]
+            if None not in found:
+                return {**counters, SHADOWS: [weights[key] for key in found]}
+    return saved
 
 
 def _gaps(registry: Registry, request: ResumeRequest, location: str, contents: Contents) -> _Gaps:

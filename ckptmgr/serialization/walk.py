@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -71,17 +71,18 @@ def only_scalars(values: Iterable[object]) -> bool:
 def children(value: Any) -> Collection[object]:
     """Return all that a container holds: its items, its keys and its attributes."""
     kind = type(value)
-    if kind in _SEQUENCES:
-        return cast("Collection[object]", value)
+    inside: Collection[object] = ()
     if kind is dict:
-        return [*value.values(), *value]
-    if kind in _MAPPINGS:  # a file may have given it an attribute `values`
-        return [*kind.values(value), *value, *_attributes(value).values()]
-    if kind in _NAMESPACES:
-        return vars(value).values()
-    if kind is Unknown:
-        return value.arguments, value.state
-    return ()
+        inside = [*value.values(), *value]
+    elif kind in _SEQUENCES:
+        inside = value
+    elif kind in _MAPPINGS:  # a file may have given it an attribute `values`
+        inside = [*kind.values(value), *value, *_attributes(value).values()]
+    elif kind in _NAMESPACES:
+        inside = _attributes(value).values()
+    elif kind is Unknown:
+        inside = value.arguments, value.state
+    return inside
 
 
 def items_of(value: object) -> Mapping[Any, object]:

@@ -62,7 +62,7 @@ def test_the_metadata_is_strict_json_and_the_last_record(tmp_path):
         metadata = json.loads(archive.read(names[-1]), parse_constant=pytest.fail)
     assert names[-1] == "archive/ckptmgr.json"
     assert "archive/.format_version" not in names
-    assert metadata["format"] == 1
+    assert metadata["format"] == 3
     assert metadata["number"] == 3
     assert metadata["world_size"] == 1
     assert metadata["metrics"] == {"loss": "NaN", "top": "-Infinity", "acc": 0.5}

@@ -11,7 +11,7 @@ from ckptmgr import CheckpointManager, MismatchError
 from ckptmgr.loading import fetch
 from tests.formats.test_libraries import tiny_gpt
 from tests.formats.writers import counting_reads
-from tests.helpers import assert_same
+from tests.helpers import assert_same, codes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -109,7 +109,8 @@ def test_an_adapter_that_does_not_fit_says_what_would(tmp_path, caplog):
         ckptmgr.load_weights(base, tmp_path)
     with pytest.raises(MismatchError, match="c_fc.lora_A"):
         ckptmgr.load_weights(adapted(base, target_modules=["c_attn", "c_fc"]), tmp_path)
-    assert "Build the model's with lora_alpha=32" in caplog.text
+    assert codes(caplog) == ["adapter-scale"]
+    assert "lora_alpha=32" in caplog.text
     caplog.clear()
     ckptmgr.load_weights(model := adapted(base, lora_alpha=32), tmp_path)
     assert_same(model.state_dict(), saved.state_dict())

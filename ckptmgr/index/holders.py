@@ -1,7 +1,7 @@
 """Which ranks hold which boxes of a tensor.
 
-A regular layout is a rule, a `Grid`, which is the same on every rank and has the same size for any
-number of them. Only what no rule describes is listed box by box.
+A regular layout is a rule, a `Grid` or `Slices`, which is the same on every rank and has the same
+size for any number of them. Only what no rule describes is listed box by box.
 """
 
 import math
@@ -65,10 +65,43 @@ class Grid:
                 sizes[axis] = min(width, sizes[axis] - skipped)
         return Box(tuple(offsets), tuple(sizes))
 
+    def boxes_of(self, shape: Shape, rank: int) -> tuple[Box, ...]:
+        """Return a rank's box, unless that is empty."""
+        box = self.box_of(shape, rank)
+        return (box,) if box.numel else ()
 
+    def holders(self, ranks: Ranks) -> "Holders":
+        """Return the holders of a tensor that some ranks divide by this rule."""
+        return GridHolders(self, ranks)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Cuts the flattened tensor into equal slices, as ZeRO-3 does. The last ones may be short."""
+
+    cell_count: int
+    """How many slices it makes, empty ones too. A rank gets number `rank % cell_count`."""
+
+    def width(self, shape: Shape) -> int:
+        """Return how many elements a full slice has."""
+        return -(-math.prod(shape) // self.cell_count)
+
+    def boxes_of(self, shape: Shape, rank: int) -> tuple[Box, ...]:
+        """Return the boxes that make up a rank's slice."""
+        width = self.width(shape)
+        start = rank % self.cell_count * width
+        end = min(start + width, math.prod(shape))
+        return tuple(Box.whole(shape).runs(start, end))
+
+    def holders(self, ranks: Ranks) -> "Holders":
+        """Return the holders of a tensor that some ranks divide by this rule."""
+        return SliceHolders(self, ranks)
+
+
+Rule = Grid | Slices
 WHOLE = Grid()
-Part = Grid | tuple[Box, ...]
-"""What one rank has of a tensor: its box of a grid, or some listed boxes."""
+Part = Rule | tuple[Box, ...]
+"""What one rank has of a tensor: its share under a rule, or some listed boxes."""
 
 
 class Cell(NamedTuple):
@@ -102,6 +135,11 @@ class Holders(ABC):
         """The ranks that are known to hold all of the tensor."""
         return ()
 
+    @property
+    def run_count(self) -> int:
+        """Into how many equal runs its cells are known to cut the tensor, in row-major order."""
+        return 1
+
     def cells(self, shape: Shape) -> list[Cell]:
         """Return every cell. There may be as many as there are ranks."""
         return list(self.overlapping(shape, Box.whole(shape)))
@@ -117,6 +155,10 @@ class GridHolders(Holders):
     @property
     def of_whole(self) -> Ranks:
         return () if self.grid.axes else self.ranks
+
+    @property
+    def run_count(self) -> int:
+        return self.grid.row_count
 
     def overlapping(self, shape: Shape, box: Box) -> Iterator[Cell]:
         if not box.numel:
@@ -146,6 +188,50 @@ class GridHolders(Holders):
         if len(_ranks_by_pieces(self.grid, self.ranks)) == self.grid.cell_count:
             return True
         return sum(cell.box.numel for cell in self.cells(shape)) == math.prod(shape)
+
+
+@dataclass(frozen=True)
+class SliceHolders(Holders):
+    """Ranks that each hold their slice of the flattened tensor."""
+
+    slices: Slices
+    ranks: Ranks
+
+    @property
+    def run_count(self) -> int:
+        return self.slices.cell_count
+
+    def overlapping(self, shape: Shape, box: Box) -> Iterator[Cell]:
+        if not box.numel:
+            return
+        extent = box.extent_in(shape)
+        width = self.slices.width(shape)
+        by_slice = self._ranks_by_slice()
+        for number in range(extent[0] // width, extent[-1] // width + 1):
+            if (number,) not in by_slice:
+                continue
+            for own in self.slices.boxes_of(shape, number):
+                shared = own.overlap(box)
+                if shared.numel:
+                    yield Cell(shared, by_slice[number,])
+
+    def held_by(self, shape: Shape, rank: int) -> list[Cell]:
+        if not includes(self.ranks, rank):
+            return []
+        ranks = self._ranks_by_slice()[rank % self.slices.cell_count,]
+        return [Cell(box, ranks) for box in self.slices.boxes_of(shape, rank)]
+
+    def replica_groups(self) -> Iterable[Ranks]:
+        return self._ranks_by_slice().values()
+
+    def is_tiling(self, shape: Shape) -> bool:
+        if len(self._ranks_by_slice()) == self.slices.cell_count:
+            return True
+        return sum(cell.box.numel for cell in self.cells(shape)) == math.prod(shape)
+
+    def _ranks_by_slice(self) -> dict[tuple[int, ...], Ranks]:
+        cut = Cut(1, self.slices.cell_count)
+        return _ranks_by_pieces(Grid(((cut,),)), self.ranks)
 
 
 @dataclass(frozen=True)
@@ -184,12 +270,13 @@ class ListedHolders(Holders):
 def join_parts(shape: Shape, parts: Sequence[tuple[Part, Ranks]]) -> Holders:
     """Return a tensor's holders, given each different part with the ranks that report it."""
     parts = [(part, ranks) for part, ranks in parts if part != ()]
-    if parts and isinstance(grid := parts[0][0], Grid) and all(part == grid for part, _ in parts):
-        return GridHolders(grid, union(ranks for _, ranks in parts))
+    first = parts[0][0] if parts else ()
+    if isinstance(first, Rule) and all(part == first for part, _ in parts):
+        return first.holders(union(ranks for _, ranks in parts))
     groups: dict[Box, list[Ranks]] = defaultdict(list)
     for part, ranks in parts:
-        if isinstance(part, Grid):
-            cells = GridHolders(part, ranks).cells(shape)
+        if isinstance(part, Rule):
+            cells = part.holders(ranks).cells(shape)
         else:
             cells = [Cell(box, ranks) for box in part]
         for cell in cells:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ckptmgr.index.boxes import Box
-from ckptmgr.index.holders import WHOLE, Cut, Grid, Part
+from ckptmgr.index.holders import WHOLE, Cut, Grid, Part, Rule
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 """The types of nearly all tensors. To rule them out first is far faster than any other test."""
@@ -43,7 +43,7 @@ class ShardedTensor(torch.Tensor):
     shards: list[Shard]
     span = 0
     """How many ranks it is laid out over, if it is a live one."""
-    grid: Grid | None = None
+    rule: Rule | None = None
     """The rule that its layout seems to follow. `part_of` checks that."""
 
     @classmethod
@@ -115,21 +115,18 @@ def as_sharded(tensor: Any) -> ShardedTensor:
         shards.append(Shard(Box(tuple(chunk.offsets), tuple(chunk.sizes)), values))
     sharded = ShardedTensor.of(tensor.shape, tensor.dtype, shards)
     sharded.span = tensor.device_mesh.size()
-    sharded.grid = _grid_of(tensor.device_mesh, tuple(tensor.placements))
+    sharded.rule = _grid_of(tensor.device_mesh, tuple(tensor.placements))
     return sharded
 
 
 def part_of(tensor: torch.Tensor, rank: int) -> Part:
-    """Return what a rank holds of a tensor: as a rule, if one gives its box, or else as a list."""
+    """Return what a rank holds of a tensor: as a rule, if one gives that, or else as a list."""
     if not is_sharded(tensor):
         return WHOLE
     sharded = as_sharded(tensor)
     boxes = sharded.boxes()
-    if sharded.grid is not None:
-        box = sharded.grid.box_of(tuple(tensor.shape), rank)
-        expected = (box,) if box.numel else ()
-        if boxes == expected:
-            return sharded.grid
+    if sharded.rule is not None and boxes == sharded.rule.boxes_of(tuple(tensor.shape), rank):
+        return sharded.rule
     return boxes
 
 

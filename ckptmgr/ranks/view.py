@@ -8,7 +8,7 @@ import xxhash
 
 from ckptmgr.index.digests import DIGEST_BYTES, digests
 from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex, Tensors, index_of
-from ckptmgr.index.holders import Grid, Part
+from ckptmgr.index.holders import Part, Rule
 from ckptmgr.index.shards import ShardedTensor, held_by
 from ckptmgr.index.tensors import compact_on_host, host_bytes
 from ckptmgr.objects.capture import Capture
@@ -115,7 +115,7 @@ class RankView:
         }
 
     def _may_be_replicated(self, part: Part, has_copies: bool) -> bool:
-        if isinstance(part, Grid):
+        if isinstance(part, Rule):
             return part.cell_count < self._world_size
         return has_copies
 

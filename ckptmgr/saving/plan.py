@@ -11,7 +11,7 @@ from ckptmgr.archive.writer import records_in
 from ckptmgr.distributed import steps
 from ckptmgr.distributed.steps import Slot, Step
 from ckptmgr.index.entries import JobIndex
-from ckptmgr.index.holders import GridHolders, Holders, Ranks, includes
+from ckptmgr.index.holders import Holders, Ranks, includes
 from ckptmgr.saving.layout import ChunkSize, FileMap, Layout, Writers, map_main_file, map_shard_file
 
 
@@ -198,8 +198,7 @@ class _ExchangePlan(FilePlan):
         run = range(order[0], order[-1] + 1)
         size = self.file.chunk_bytes
         for record in records_in(self.file.places, run.start * size, run.stop * size):
-            holders = self._sources.holders[record]
-            lanes = holders.grid.row_count if isinstance(holders, GridHolders) else 1
+            lanes = self._sources.holders[record].run_count
             chunks = self.file.chunks_of(record)
             if not 1 < lanes < len(chunks):
                 continue

@@ -11,7 +11,7 @@ from ckptmgr import CheckpointError
 from ckptmgr.distributed.steps import STEP_BYTES
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.entries import TensorEntry
-from ckptmgr.index.holders import WHOLE, Cut, Grid, GridHolders
+from ckptmgr.index.holders import WHOLE, Cut, Grid, GridHolders, Slices
 from ckptmgr.index.variants import Alike, join_indexes, require_whole
 from ckptmgr.saving.layout import Layout, stored_shards
 from ckptmgr.saving.plan import plan_shard, plan_write
@@ -32,6 +32,10 @@ def replicated(tensors, ranks):
 
 def by_rows(tensors, ranks):
     return dict.fromkeys(tensors, GridHolders(Grid(((Cut(1, ranks),),)), range(ranks)))
+
+
+def by_slices(tensors, ranks):
+    return dict.fromkeys(tensors, Slices(ranks).holders(range(ranks)))
 
 
 def plans(index, ranks, mode, leaders=(0,), chunk=CHUNK, **options):
@@ -86,13 +90,15 @@ def test_each_shard_is_sent_once_and_a_writer_gets_only_what_it_writes(mode):
         assert max(totals(sizes, 2).values()) <= 16 * SIZE / 64 + CHUNK
 
 
-def test_the_index_of_16384_ranks_is_as_small_as_that_of_four():
-    small, large = (len(pickle.dumps(by_rows(entries(99), ranks))) for ranks in (4, 16384))
+@pytest.mark.parametrize("holders", [by_rows, by_slices])
+def test_the_index_of_16384_ranks_is_as_small_as_that_of_four(holders):
+    small, large = (len(pickle.dumps(holders(entries(99), ranks))) for ranks in (4, 16384))
     assert large < small + 10
 
 
-def test_with_huge_tensors_no_rank_is_asked_by_all_writers_at_once():
-    sizes = traffic(plans(by_rows(entries(4, (8 * ROWS, ROWS)), 4), 4, "all"))
+@pytest.mark.parametrize("holders", [by_rows, by_slices])
+def test_with_huge_tensors_no_rank_is_asked_by_all_writers_at_once(holders):
+    sizes = traffic(plans(holders(entries(4, (8 * ROWS, ROWS)), 4), 4, "all"))
     busiest = Counter()
     for (step, _), size in totals(sizes, 0, 1).items():
         busiest[step] = max(busiest[step], size)
@@ -115,15 +121,16 @@ def test_every_node_writes_all_of_the_file():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_grid_fills_every_mixed_chunk_exactly_once(seed, monkeypatch):
+def test_any_rule_fills_every_mixed_chunk_exactly_once(seed, monkeypatch):
     monkeypatch.setattr("ckptmgr.distributed.steps.STEP_BYTES", 512)
     rng, index = random.Random(seed), {}
     outer, inner = Cut(2, 3), Cut(1, 2)
     grids = [(), ((outer,),), ((inner, outer),), ((outer,), (inner,)), ((), (inner,))]
+    rules = [*map(Grid, grids), Slices(6), Slices(3)]
     for number in range(5):
         shape = rng.randint(1, 40), rng.randint(1, 30)
         entry = TensorEntry((number,), torch.float32, shape, shape[0] * shape[1] * 4)
-        index[entry] = GridHolders(Grid(rng.choice(grids)), range(6))
+        index[entry] = rng.choice(rules).holders(range(6))
     mode, is_background = rng.choice(["main", "all"]), rng.random() < 0.5
     found = plans(index, 6, mode, chunk=256, is_background=is_background)
     traffic(found)
@@ -164,8 +171,9 @@ def test_shard_files_are_equal_and_the_commit_record_knows_what_each_has(holders
         [(Box((0, 0), (2048, ROWS)),)],
         [(Box((0, 0), (2048, ROWS)),), (Box((1024, 0), (2048, ROWS)),)],
         [Grid(((Cut(1, 2),),))],
+        [Slices(3), Slices(3)],
     ],
-    ids=["hole", "overlap", "half of a grid"],
+    ids=["hole", "overlap", "half of a grid", "two slices of three"],
 )
 def test_shards_that_do_not_tile_a_tensor_are_refused(parts):
     (entry,) = entries(1)

@@ -9,8 +9,10 @@ from pathlib import Path
 from benchmarks import (
     bounds,
     cluster,
+    hosts,
     local,
     long_runs,
+    planning,
     remote,
     report,
     scale,
@@ -24,8 +26,15 @@ TRIALS = [local.blocking, local.small_tensors, local.background, local.hundred_s
 TRIALS += [local.growth, local.idle]
 TRIALS += [remote.s3, remote.far_s3, remote.frozen, sharded.sharded, local.listing]
 TRIALS += [long_runs.long_runs, trainer.trainer, serving.serving]
-TRIALS += [cluster.cluster, bounds.memory_bounds, bounds.agreement, bounds.plain_data]
-TRIALS += [scale.planners, scale.coordinators]
+TRIALS += [
+    hosts.separate_hosts,
+    hosts.stock_ddp,
+    cluster.cluster,
+    bounds.memory_bounds,
+    bounds.agreement,
+    bounds.plain_data,
+]
+TRIALS += [planning.planners, scale.coordinators]
 SECTIONS = {trial.__name__: trial for trial in TRIALS}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

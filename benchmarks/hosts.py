@@ -15,8 +15,10 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks import workloads
 from benchmarks.measure import Results, rounds
 from ckptmgr import CheckpointManager, Keep
+from tests.distributed.launch import launch
 from tests.hosts import can_make_hosts, hosts, launch_on, traffic
 
 LINK_BYTES_PER_S = 25e6
@@ -141,3 +143,23 @@ def separate_hosts(results, root, repeats, counts=COUNTS, layouts=LAYOUTS):
                 arguments = root / "run", layout, min(repeats, 3)
                 results.add_ranks(launch_on(names, on_host, *arguments, limit_s=1800))
             shutil.rmtree(root / "run")
+
+
+STOCK_DDP = "Blocked by a background save of stock DDP state, on 2 ranks"
+
+
+def pause_under_ddp(rank, root, repeats):
+    results = Results()
+    state = workloads.State(DistributedDataParallel(workloads.blocks(24, 4_000_000)), ema=False)
+    with state.manager(root, async_save=True, keep=Keep(last=1)) as manager:
+        manager.save(manager.resume())
+        for number in range(1, repeats + 1):
+            manager.wait()
+            with results.timing(STOCK_DDP, MAIN, ready=dist.barrier):
+                manager.save(number)
+    return results.plain()
+
+
+def stock_ddp(results, root, repeats):
+    """Here the two ranks share one host."""
+    results.add_ranks(launch(pause_under_ddp, root, 2 * repeats, limit_s=600))

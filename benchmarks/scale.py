@@ -1,58 +1,19 @@
-"""Simulations of large jobs: the planners on tables, and many coordinators on a real store."""
+"""A simulation of a large job's rounds: many coordinators on a real key-value store."""
 
-import pickle
 import socket
 import threading
 import time
 from itertools import pairwise
 
-import torch
 import torch.distributed as dist
 
 from ckptmgr.distributed.channel import Channel
 from ckptmgr.distributed.failures import Label
 from ckptmgr.distributed.rounds import Patience, Replies
-from ckptmgr.index.boxes import Box
-from ckptmgr.index.entries import Role, TensorEntry
-from ckptmgr.loading.plan import ChunkEntry, plan_read
-from ckptmgr.saving.plan import Layout, plan_write
 
-PLANNED_RANKS, SIMULATED_RANKS = 1024, 256
-PLANS, ROUNDS = "plans", "simulated rounds"
-TENSORS, SIDE = 300, 4096  # 20 GB
+SIMULATED_RANKS = 256
+ROUNDS = "simulated rounds"
 WAIT_S = 10
-
-
-def planners(results, root, repeats):
-    whole, rows = Box.whole((SIDE, SIDE)), SIDE // PLANNED_RANKS
-    own = [Box((rank * rows, 0), (rows, SIDE)) for rank in range(PLANNED_RANKS)]
-
-    def note(name, plan):
-        start = time.perf_counter()
-        plans = plan()
-        seconds, size = time.perf_counter() - start, sum(len(pickle.dumps(each)) for each in plans)
-        results.add(PLANS, name, planning=seconds, sent=size)
-
-    def write(mode, is_split):
-        fields = torch.float32, whole.sizes, 4 * whole.numel, Role.TRAINED, mode == "sharded"
-        entries = [TensorEntry(("model", f"layers.{n}.weight"), *fields) for n in range(TENSORS)]
-        indexes = [dict.fromkeys(entries, (box,) if is_split else None) for box in own]
-        layout = Layout(lambda size: 8 << 20, mode)
-        return plan_write(entries, indexes, layout, {(entry, None) for entry in entries}).ranks
-
-    def read(is_split):
-        chunks = [
-            ChunkEntry(("file", 4 * n + index), (n, index), box, torch.float32)
-            for n in range(TENSORS)
-            for index, box in enumerate(whole.slabs(4))
-        ]
-        needs = [({}, dict.fromkeys(range(TENSORS), (box if is_split else whole,))) for box in own]
-        return plan_read(chunks, needs, range(PLANNED_RANKS))
-
-    for layout, is_split in (("DDP", False), ("FSDP", True)):
-        for mode in ("all", "sharded"):
-            note(f"Save, {layout}, {mode}", lambda m=mode, s=is_split: write(m, s))
-        note(f"Resume, {layout}, all", lambda s=is_split: read(s))
 
 
 class Counted:

@@ -23,6 +23,7 @@ from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
 from ckptmgr.frozen.base import FrozenBase
+from ckptmgr.loading.reach import Reach
 from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
@@ -192,7 +193,9 @@ class CheckpointManager:
             )
         self._links = Links()
         self._frozen = FrozenBase(registry, config.skip_frozen)
-        self._run = Run(config, registry, coordinator, folders, tracker, self._frozen)
+        self._run = Run(
+            config, registry, coordinator, folders, tracker, self._frozen, self._links, Reach()
+        )
         self._originals = Originals(registry)
         self._steps = StepWatch(registry)
         self._staging = Staging(config, registry, coordinator, folders.history.folder)

@@ -28,6 +28,7 @@ __all__ = ["Coordinator", "Phase", "Result", "is_distributed"]
 
 # Managers on one group share a channel, so they need no names to find each other by.
 _channels: WeakKeyDictionary["dist.ProcessGroup", Channel] = WeakKeyDictionary()
+_neighbours: WeakKeyDictionary["dist.ProcessGroup", hosts.Neighbours] = WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -243,9 +244,12 @@ class Coordinator:
     def _meet_neighbours(self) -> None:
         if self.size == 1:
             return
-        with self.phase("find the hosts") as phase:
-            found = phase.reduce(hosts.whereabouts(), hosts.find_neighbours)
-        neighbours = found.value
+        # One answer serves all the managers of a group, unless it is to choose the leaders.
+        if self._by_node or self.group not in _neighbours:
+            with self.phase("find the hosts") as phase:
+                found = phase.reduce(hosts.whereabouts(), hosts.find_neighbours)
+            _neighbours[self.group] = found.value
+        neighbours = _neighbours[self.group]
         # The launcher also counts the ranks that are outside this group.
         self.ranks_on_host = max(self.ranks_on_host, neighbours.ranks_on_host[self.rank])
         if self._by_node:

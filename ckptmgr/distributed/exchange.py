@@ -46,25 +46,35 @@ class _InFlight(NamedTuple):
 
 
 @contextmanager
-def exchanging(
-    coordinator: Coordinator, name: str, routes: Routes
+def phase_with_exchange(
+    coordinator: Coordinator, name: str, routes: Routes, *, has_collectives: bool
 ) -> Iterator[tuple[Phase, "Exchange"]]:
-    """Hold a phase in which every rank takes the same number of steps of an `Exchange`.
+    """Hold a phase in which the ranks run an `Exchange`, and perhaps do more after it.
 
-    If another rank fails, the rest of the block is skipped, and the phase raises that rank's error.
+    If another rank fails in the exchange, the rest of the block is skipped, and the phase raises
+    that rank's error.
     """
-    is_joint = routes != Routes()
     try:
-        with coordinator.phase(name, has_collectives=is_joint) as phase:
+        with coordinator.phase(name, has_collectives=has_collectives) as phase:
             exchange = Exchange(coordinator, routes)
             phase.reduce(exchange.losses, _raise_for_losses)
-            # The job's group outlives a failure, so no rank may leave in the midst of a step.
-            with exchange.running(), coordinator.interrupts.allowing(routes.job is None):
+            with suppress(_Abandoned):
                 yield phase, exchange
     except BaseException:
         if routes.links is not None:
             routes.links.abort()
         raise
+
+
+@contextmanager
+def exchanging(
+    coordinator: Coordinator, name: str, routes: Routes
+) -> Iterator[tuple[Phase, "Exchange"]]:
+    """Hold a phase whose whole block is an exchange."""
+    is_joint = routes != Routes()
+    holding = phase_with_exchange(coordinator, name, routes, has_collectives=is_joint)
+    with holding as (phase, exchange), exchange.running():
+        yield phase, exchange
 
 
 class Exchange:
@@ -90,13 +100,13 @@ class Exchange:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Enclose the steps."""
+        """Enclose the steps, of which every rank must take the same number."""
         with closing(self._waiter), closing(self._links_waiter):
             try:
-                yield
+                # The job's group outlives a failure, so no rank may leave in the midst of a step.
+                with self._coordinator.interrupts.allowing(self._job is None):
+                    yield
                 self.finish()
-            except _Abandoned:
-                self._leave()
             except BaseException:
                 self._leave()
                 raise
@@ -122,6 +132,15 @@ class Exchange:
         if self._owes_an_answer:
             self._stop_if_any_has_failed()
             self._owes_an_answer = False
+
+    def wait_for_all(self) -> None:
+        """After the last step, return only if every rank has ended its own without a failure."""
+        if self._job is not None:
+            self.finish()
+        elif self._links is not None:
+            with self._carrying():
+                self._links_waiter.submit(self._links.start_barrier())
+            self._require(self._links_waiter.collect())
 
     def _use_links(self, links: Links, step: Step, sources: Lookup, targets: Lookup) -> None:
         """Start each turn while the last is on its way, so that no link waits for a copy."""

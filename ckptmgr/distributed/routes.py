@@ -127,6 +127,12 @@ class Links:
             works.append(self._group.send([sent.data], sent.peer, 0))
         return partial(_wait_for_all, works)
 
+    def start_barrier(self) -> Task:
+        """Return a function that blocks until every rank has started a barrier."""
+        options = dist.BarrierOptions()
+        options.timeout = _UNLIMITED
+        return partial(_wait_for_all, [self._group.barrier(options)])
+
     def abort(self) -> None:
         """Close the connections at once, which ends every wait on them, on either side."""
         group = self._group

@@ -67,6 +67,12 @@ def host_bytes(tensor: torch.Tensor, size: int, at: int = 0) -> memoryview:
     return _view_of_address(tensor.data_ptr() + at, size, _READ_ONLY) if size else memoryview(b"")
 
 
+def bytes_of(tensor: torch.Tensor) -> bytes:
+    """Return a copy of a dense tensor's values, in row-major order."""
+    values = compact_on_host(tensor)
+    return bytes(host_bytes(values, values.nbytes))
+
+
 def flat_view(tensor: torch.Tensor, length: int) -> torch.Tensor:
     """Return `length` elements of a tensor's storage, from its first element on."""
     return tensor.detach().as_strided((length,), (1,))

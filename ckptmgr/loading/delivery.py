@@ -1,18 +1,18 @@
 """Moves a checkpoint's verified values to the ranks that want them, a bounded step at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import allocate
-from ckptmgr.distributed import Coordinator
-from ckptmgr.distributed.transfers import Transfer
+from ckptmgr.distributed.exchange import Exchange, Routes
+from ckptmgr.distributed.steps import Key
 from ckptmgr.index.shards import Shard, held_by, shards_of
-from ckptmgr.loading.plan import ChunkId, ReadPlan, Stage
+from ckptmgr.loading.plan import ReadPlan
 from ckptmgr.loading.stored import StoredTensors
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.targets import Targets
@@ -20,22 +20,25 @@ from ckptmgr.serialization.lazy import LazyTensor, fill
 from ckptmgr.serialization.walk import find
 
 _MAPPED_BYTES = 2 << 20
+EARLY = 0
+LATE = 1
+"""The passes: one before the objects are checked, and one after."""
 
 Values = Mapping[str, Saved]
 """What a checkpoint has for each object, by name."""
 
 
-class Abandoned(Exception):
-    """Another rank has failed in this phase. Leave it quietly, and its end raises that error."""
-
-
 class Delivery(Protocol):
-    """Hands one rank the values that have been verified. All ranks make both calls, in order."""
+    """Hands one rank the values that have been verified, in two passes that all ranks make."""
 
-    def values(self) -> Values:
+    @property
+    def routes(self) -> Sequence[Routes]:
+        """Those that each pass takes."""
+
+    def values(self, exchange: Exchange) -> Values:
         """Return the values with real tensors. The live ones among them are not yet filled."""
 
-    def fill_live_tensors(self) -> None:
+    def fill_live_tensors(self, exchange: Exchange) -> None:
         """Fill those. It cannot be undone."""
 
 
@@ -43,11 +46,12 @@ class InMemory(NamedTuple):
     """The values of a lone process that has read them all, and streams none."""
 
     read: Values
+    routes: Sequence[Routes] = (Routes(), Routes())
 
-    def values(self) -> Values:
+    def values(self, exchange: Exchange) -> Values:
         return self.read
 
-    def fill_live_tensors(self) -> None:
+    def fill_live_tensors(self, exchange: Exchange) -> None:
         pass
 
 
@@ -55,20 +59,18 @@ class InMemory(NamedTuple):
 class PlannedDelivery:
     """One rank's part in carrying out a `ReadPlan`."""
 
-    coordinator: Coordinator
-    relay: torch.device | None
+    routes: Sequence[Routes]
     plan: ReadPlan
     stored: StoredTensors
-    held: dict[ChunkId, torch.Tensor]
+    held: dict[Key, torch.Tensor]
     """The chunks that were kept from the verification. Each is dropped after its last use."""
     wanted: Values
     targets: Targets
     whole: Mapping[int, LazyTensor]
     """The tensors in `wanted` that have no target, and get memory of their own, by number."""
 
-    def values(self) -> Values:
-        early, late = self.plan.stages
-        separate = shards_by_number(self.targets.early)
+    def values(self, exchange: Exchange) -> Values:
+        separate = _shards_by_number(self.targets.early)
         made: dict[int, torch.Tensor] = {}
         adopted: set[int] = set()
 
@@ -82,7 +84,7 @@ class PlannedDelivery:
                 made[number] = _allocate(self.whole[number])
             return made[number]
 
-        def targets(number: Any) -> list[Shard]:
+        def targets(number: int) -> list[Shard]:
             if number in self.whole and number not in adopted:
                 return [*separate[number], Shard.whole(whole(number))]
             return separate[number]
@@ -91,44 +93,38 @@ class PlannedDelivery:
             values = whole(tensor.address)
             return tensor.wrap(values) if tensor.wrap else values
 
-        needed_later = {chunk for step in late.steps for chunk in step}
-        self._move(early, targets, needed_later, adopt)
+        self._move(exchange, EARLY, targets, self.plan.supplied(LATE), adopt)
         return with_tensors(self.wanted, real)
 
-    def fill_live_tensors(self) -> None:
-        _, late = self.plan.stages
+    def fill_live_tensors(self, exchange: Exchange) -> None:
         live = self.targets.late
         devices.synchronize(held_by(tensor for tensors in live.values() for tensor in tensors))
-        shards: Mapping[Any, list[Shard]] = shards_by_number(live)
-        self._move(late, shards.__getitem__)
+        self._move(exchange, LATE, _shards_by_number(live).__getitem__)
 
     def _move(
         self,
-        stage: Stage,
-        targets: Callable[[Any], list[Shard]],
-        needed_later: Collection[ChunkId] = (),
+        exchange: Exchange,
+        pass_number: int,
+        targets: Callable[[int], list[Shard]],
+        needed_later: Collection[Key] = (),
         on_read: Callable[[int, Shard], None] | None = None,
     ) -> None:
-        transfer = Transfer(self.coordinator, stage.transfers, self.relay)
-        with transfer.running():
-            for step in range(len(stage.transfers.steps)):
-                chunks = stage.steps[step] if step < len(stage.steps) else []
+        with exchange.running():
+            for chunks, step in self.plan.steps(pass_number):
                 sources = self._sources(chunks, needed_later, on_read)
-                transfer.step(sources.__getitem__, targets)
+                exchange.step(step, sources.__getitem__, lambda key: targets(key[0]))
                 del sources  # before the next step's are read
-            transfer.finish(lambda _: ())
-            return
-        raise Abandoned
+            exchange.wait_for_all()  # what follows may make collectives of its own
 
     def _sources(
         self,
-        chunks: list[ChunkId],
-        needed_later: Collection[ChunkId],
+        chunks: list[Key],
+        needed_later: Collection[Key],
         on_read: Callable[[int, Shard], None] | None,
-    ) -> dict[Hashable, list[Shard]]:
+    ) -> dict[Key, list[Shard]]:
         """Return what this rank supplies in one step. What it has not kept, it reads again."""
         read = self.stored.read(chunk for chunk in chunks if chunk not in self.held)
-        sources: dict[Hashable, list[Shard]] = defaultdict(list)
+        sources: dict[Key, list[Shard]] = {}
         for chunk in chunks:
             if chunk in read:
                 values = read[chunk]
@@ -138,7 +134,7 @@ class PlannedDelivery:
                 values = self.held.pop(chunk)
             number, _ = chunk
             shard = Shard(self.stored.chunk(chunk).box, values)
-            sources[number].append(shard)
+            sources[chunk] = [shard]
             if on_read is not None:
                 on_read(number, shard)
         return sources
@@ -155,7 +151,7 @@ def with_tensors(values: Values, real: Callable[[LazyTensor], torch.Tensor]) -> 
     return {name: Saved(*pair) for name, pair in filled.items()}
 
 
-def shards_by_number(targets: Mapping[LazyTensor, list[torch.Tensor]]) -> dict[int, list[Shard]]:
+def _shards_by_number(targets: Mapping[LazyTensor, list[torch.Tensor]]) -> dict[int, list[Shard]]:
     """Return this rank's shards of some targets, by the number of the tensor that fills them."""
     shards: dict[int, list[Shard]] = defaultdict(list)
     for saved, tensors in targets.items():

@@ -7,9 +7,9 @@ A lone process on the CPU that can hold the whole checkpoint reads it directly. 
 plan thousands of small tensors would take as long again as the rest of its resume.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,20 +17,35 @@ import torch
 from ckptmgr.archive.memory import available_bytes
 from ckptmgr.archive.slices import Evidence, confirm
 from ckptmgr.distributed import Coordinator, is_distributed
+from ckptmgr.distributed.exchange import Routes
 from ckptmgr.distributed.phases import Phase, Result
-from ckptmgr.distributed.transfers import needs_relay, relay_device
+from ckptmgr.distributed.routes import JobGroup, Links
+from ckptmgr.distributed.steps import Key
 from ckptmgr.errors import CheckpointError, DamagedError
-from ckptmgr.index.boxes import Box
+from ckptmgr.index.holders import WHOLE, Part, as_ranks
+from ckptmgr.index.shards import part_of, shards_of
+from ckptmgr.loading.assignment import (
+    Assignment,
+    Pass,
+    Position,
+    Readers,
+    Reading,
+    Stored,
+    Wants,
+    assign,
+    wants_of,
+)
 from ckptmgr.loading.delivery import (
+    EARLY,
+    LATE,
     Delivery,
     InMemory,
     PlannedDelivery,
     Values,
     lazy_tensors_in,
-    shards_by_number,
     with_tensors,
 )
-from ckptmgr.loading.plan import ChunkEntry, ChunkId, Needs, ReadPlan, plan_read
+from ckptmgr.loading.plan import ReadPlan
 from ckptmgr.loading.stored import StoredTensors, number_tensors
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor, batches, read_all
@@ -83,35 +98,34 @@ def plan_fetch(
     *,
     opener: int,
     device: torch.device | None,
+    links: Links,
 ) -> Fetch:
     """Tell rank 0 in `phase` what this rank wants. The rank `opener` has opened the checkpoint."""
     if access.is_direct:
         return _DirectFetch(coordinator, wanted)
-    relay = None
-    if coordinator.size > 1 and needs_relay(coordinator):
-        relay = relay_device(coordinator, device)
+    job = JobGroup(coordinator, device) if coordinator.size > 1 else None
+    rank = coordinator.rank
     whole = {tensor.address: tensor for tensor in lazy_tensors_in(wanted.values)}
-    early = _needs(wanted.targets.early)
-    early |= {number: [Box.whole(tensor.shape)] for number, tensor in whole.items()}
-    late = _needs(wanted.targets.late)
+    early = _parts(wanted.targets.early, rank) | dict.fromkeys(whole, WHOLE)
+    late = _parts(wanted.targets.late, rank)
     stored = access.stored or StoredTensors([])
-    chunks = list(stored.entries()) if coordinator.rank == opener else []
-    wish = _Wish((early, late), access.stored is not None, chunks)
-    plan = phase.scatter(wish, partial(_plans, opener))
-    return _PlannedFetch(coordinator, opener, relay, stored, wanted, whole, wish, plan)
+    table = stored.table() if rank == opener else []
+    wish = _Wish([wants_of(early), wants_of(late)], access.stored is not None, table)
+    plan = _request_plan(coordinator, phase, wish, opener, job)
+    return _PlannedFetch(coordinator, opener, links, job, stored, wanted, whole, wish, plan)
 
 
 class _Wish(NamedTuple):
-    needs: tuple[Needs, Needs]
-    """What the rank needs before the checks, and after them."""
+    wants: list[Wants]
+    """By pass."""
     can_read: bool
-    chunks: list[ChunkEntry]
+    table: list[tuple[Stored, list[Position]]]
 
 
 class _Read(NamedTuple):
     """What a rank has from reading its chunks."""
 
-    held: dict[ChunkId, torch.Tensor]
+    held: dict[Key, torch.Tensor]
     evidence: list[Evidence]
 
 
@@ -138,29 +152,33 @@ class _DirectFetch:
 class _PlannedFetch:
     coordinator: Coordinator
     opener: int
-    relay: torch.device | None
+    links: Links
+    job: JobGroup | None
     stored: StoredTensors
     wanted: Wanted
     whole: Mapping[int, LazyTensor]
     wish: _Wish
-    plan: Result[ReadPlan]
+    plan: Callable[[], ReadPlan]
 
     def verify(self) -> Delivery:
-        delivery = self._verify(self.plan.value, _is_sound)
+        delivery = self._verify(self.plan(), _is_sound)
         if delivery is not None:
             return delivery
         # Another rank may just be unable to read, so only the opener decides that it is damage.
         with self.coordinator.phase("plan for one reader") as phase:
             wish = self.wish._replace(can_read=self.coordinator.rank == self.opener)
-            plan = phase.scatter(wish, partial(_plans, self.opener))
-        delivery = self._verify(plan.value, _require_sound)
+            plan = _request_plan(self.coordinator, phase, wish, self.opener, self.job)
+        delivery = self._verify(plan(), _require_sound)
         assert delivery is not None
         return delivery
 
     def _verify(
         self, plan: ReadPlan, judge: Callable[[dict[int, _Report]], bool]
     ) -> Delivery | None:
-        with self.coordinator.phase("verify") as phase:
+        verifying = self.coordinator.phase("verify")
+        if any(map(self._wants_links, plan.passes)):
+            verifying = self.links.connecting(self.coordinator, "verify")
+        with verifying as phase:
             try:
                 held, evidence = self._read(plan)
                 report = _Report(could_read=True, evidence=evidence)
@@ -172,8 +190,7 @@ class _PlannedFetch:
         if not is_sound.value:
             return None
         return PlannedDelivery(
-            coordinator=self.coordinator,
-            relay=self.relay,
+            routes=[self._routes(each) for each in plan.passes],
             plan=plan,
             stored=self.stored,
             held=held,
@@ -182,6 +199,21 @@ class _PlannedFetch:
             whole=self.whole,
         )
 
+    def _wants_links(self, each: Pass) -> bool:
+        """A broadcast is left to a group that sends from device to device."""
+        is_job_slower = self.job is not None and not self.job.needs_relay
+        return each.has_pairs or (each.has_broadcasts and is_job_slower)
+
+    def _routes(self, each: Pass) -> Routes:
+        if not (each.has_pairs or each.has_broadcasts):
+            return Routes()
+        assert self.job is not None
+        if not (self._wants_links(each) and self.links.is_connected):
+            return Routes(job=self.job)
+        if each.has_broadcasts and self.job.needs_relay:
+            return Routes(self.links, self.job)
+        return Routes(links=self.links)
+
     def _read(self, plan: ReadPlan) -> _Read:
         kept = self._chunks_to_keep(plan)
         checks = {tensor.address: some for tensor, some in self.wanted.checks.items()}
@@ -189,7 +221,7 @@ class _PlannedFetch:
         for reader in readers:
             reader.forget()
 
-        def read(chunks: list[ChunkId]) -> dict[ChunkId, torch.Tensor]:
+        def read(chunks: list[Key]) -> dict[Key, torch.Tensor]:
             found = self.stored.read(chunks)
             for (number, _), values in found.items():
                 for check in checks.get(number, ()):
@@ -202,9 +234,9 @@ class _PlannedFetch:
         held = read([chunk for chunk in plan.chunks if chunk in kept])
         return _Read(held, [each for reader in readers for each in reader.evidence()])
 
-    def _chunks_to_keep(self, plan: ReadPlan) -> set[ChunkId]:
+    def _chunks_to_keep(self, plan: ReadPlan) -> set[Key]:
         """Return all that this rank is to supply, if its host has the room. Otherwise none."""
-        supplied = {chunk for stage in plan.stages for step in stage.steps for chunk in step}
+        supplied = {*plan.supplied(EARLY), *plan.supplied(LATE)}
         size = sum(map(self.stored.size_of, supplied))
         size += sum(tensor.nbytes for tensor in self.whole.values())
         if supplied and _has_room(size * self.coordinator.ranks_on_host):
@@ -212,9 +244,23 @@ class _PlannedFetch:
         return set()
 
 
-def _plans(opener: int, wishes: dict[int, _Wish]) -> list[ReadPlan]:
-    readers = [rank for rank, wish in wishes.items() if wish.can_read]
-    return plan_read(wishes[opener].chunks, [wish.needs for wish in wishes.values()], readers)
+def _request_plan(
+    coordinator: Coordinator, phase: Phase, wish: _Wish, opener: int, job: JobGroup | None
+) -> Callable[[], ReadPlan]:
+    """Return a function that makes this rank's plan, once `phase` has ended."""
+    own_readings: list[dict[int, Reading]] = []
+
+    def decide(wishes: dict[int, _Wish]) -> Assignment:
+        can_read = as_ranks(rank for rank, each in wishes.items() if each.can_read)
+        readers = Readers(can_read, coordinator.size, job is not None and job.needs_relay)
+        wants = [each.wants for each in wishes.values()]
+        assignment, own = assign(wishes[opener].table, wants, readers)
+        own_readings.extend(own)
+        return assignment
+
+    common = phase.reduce(wish, decide)
+    own: Result[dict[int, Reading]] = phase.scatter(None, lambda _: own_readings)
+    return lambda: ReadPlan(common.value, own.value, coordinator.rank)
 
 
 def _is_sound(reports: dict[int, _Report]) -> bool:
@@ -231,11 +277,20 @@ def _require_sound(reports: dict[int, _Report]) -> bool:
     return True
 
 
-def _needs(targets: Mapping[LazyTensor, list[torch.Tensor]]) -> dict[int, list[Box]]:
-    return {
-        number: list(dict.fromkeys(shard.box for shard in shards))
-        for number, shards in shards_by_number(targets).items()
-    }
+def _parts(targets: Mapping[LazyTensor, list[torch.Tensor]], rank: int) -> dict[int, Part]:
+    """Return what a rank's targets hold of each tensor, by the tensor's number."""
+    by_number: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for saved, tensors in targets.items():
+        by_number[saved.address] += tensors
+    parts: dict[int, Part] = {}
+    for number, tensors in by_number.items():
+        different = {part_of(tensor, rank) for tensor in tensors}
+        if len(different) == 1:
+            parts[number] = different.pop()
+        else:
+            boxes = (shard.box for tensor in tensors for shard in shards_of(tensor))
+            parts[number] = tuple(dict.fromkeys(boxes))
+    return parts
 
 
 def _has_room(size: int) -> bool:

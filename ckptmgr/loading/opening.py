@@ -18,13 +18,15 @@ from ckptmgr.loading.listing import Candidate
 from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.search import UNREADABLE, Failure, Search, pick, pick_among_nodes
 from ckptmgr.loading.selection import Elsewhere, RankStates, for_rank
+from ckptmgr.loading.stored import StoredTensors, from_bytes
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import RankState
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import EXTRAS, RNG
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.unpickling import untrusted
 
 T = TypeVar("T")
+_SHARED_READ_BYTES = 4 << 20  # one rank reads a smaller file before the others have opened it
 
 
 class Opened(NamedTuple):
@@ -102,7 +104,7 @@ def open_next(
         number=news.number,
         data=news.data,
         translation=news.translation,
-        ranks=own.value,
+        ranks=own.value._replace(own=from_bytes(own.value.own)),
         elsewhere=stages.held_elsewhere(coordinator, run.registry) if has_stages.value else {},
         access=attempt.access,
         device=device,
@@ -110,14 +112,21 @@ def open_next(
 
 
 def widest_access(run: Run, opened: Opened, files: ExitStack) -> Access:
-    """If all ranks are to read, open the checkpoint here too. A rank that cannot is sent values."""
+    """Open the checkpoint here too, if that spreads the reading. Any other rank is sent values."""
     file = opened.file
     is_opener = run.coordinator.rank == opened.candidate.home.rank
-    do_all_read = bool(file.shards) or run.config.write_on == "all"
-    if is_opener or opened.translation is not None or not do_all_read:
+    if is_opener or opened.translation is not None:
+        return opened.access
+    options = run.folders.options_for(file.path)
+    # Where only rank 0 writes, another host may have other files at a local path.
+    may_read = bool(file.shards) or run.config.write_on == "all"
+    if "://" in file.path:
+        is_worth_it = may_read or file.size >= _SHARED_READ_BYTES
+        may_read = is_worth_it and run.reach.can_open(file.path, options)
+    if not may_read:
         return opened.access
     with suppress(CheckpointError):
-        reader = files.enter_context(open_checkpoint(file.path, run.folders.options_for(file.path)))
+        reader = files.enter_context(open_checkpoint(file.path, options))
         if reader.write_id == file.write_id:
             _, access = _for_all_ranks(reader.tree, reader.size, opened.device)
             return access
@@ -138,9 +147,11 @@ def _attempt(
         reader = files.enter_context(opening)
         described = _describe(run, request, candidate, reader)
         data, access = _for_all_ranks(described.data, reader.size, device)
+        rank_states = data[EXTRAS].pop("ranks", [])
+        if run.coordinator.size > 1 and access.stored is not None:
+            rank_states = _with_streams_read(rank_states, run.coordinator.size, access.stored)
     except UNREADABLE as error:
         return _Attempt(error)
-    rank_states = data[EXTRAS].pop("ranks", [])
     return _Attempt(described._replace(data=data), rank_states, access)
 
 
@@ -175,6 +186,19 @@ def _for_all_ranks(
         tree["args"] = read(data["args"])
     tree[EXTRAS] = dict(tree.get(EXTRAS) or {})
     return tree, access
+
+
+def _with_streams_read(
+    states: list[RankState], world_size: int, stored: StoredTensors
+) -> list[RankState]:
+    """Read the ranks' random streams now. They are too small to be worth connecting the ranks."""
+    used = states[:world_size]
+    streams = stored.as_bytes([each["state"].get(RNG) for each in used])
+    read_states = list(states)
+    for rank, own in enumerate(streams):
+        if own is not None:
+            read_states[rank] = {**states[rank], "state": {**states[rank]["state"], RNG: own}}
+    return read_states
 
 
 def _only_one(posted: dict[int, T]) -> T:

@@ -37,6 +37,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
     registry = run.registry
     restore = Restore(
         coordinator=run.coordinator,
+        links=run.links,
         handlers=registry.handlers,
         location=opened.file.path,
         refusal=partial(_refusal, request, opened.file.path),

@@ -8,8 +8,10 @@ from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.position import Tracker
 from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.frozen.base import FrozenBase
+from ckptmgr.loading.reach import Reach
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, Registry
 from ckptmgr.storage import Location
 
@@ -27,6 +29,8 @@ class Run(NamedTuple):
     folders: RunFolders
     tracker: Tracker
     base: FrozenBase
+    links: Links
+    reach: Reach
 
 
 class ResumeRequest(NamedTuple):

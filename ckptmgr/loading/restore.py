@@ -11,17 +11,19 @@ Until `apply`, a failure on any rank leaves every object as it was.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed.exchange import Exchange, phase_with_exchange
 from ckptmgr.distributed.phases import Phase
+from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError, MismatchError
 from ckptmgr.frozen.checking import ShardedDigests, put_back
-from ckptmgr.loading.delivery import Abandoned, Delivery, Values
+from ckptmgr.loading.delivery import EARLY, LATE, Delivery, Values
 from ckptmgr.loading.fetch import Access, Check, Fetch, Wanted, plan_fetch
 from ckptmgr.loading.misfits import Misfits, noting_misfit
 from ckptmgr.objects.claims import Claims
@@ -67,6 +69,7 @@ class Restore:
     """One rank's restore of some objects from one checkpoint."""
 
     coordinator: Coordinator
+    links: Links
     handlers: Mapping[str, Handler]
     location: str
     refusal: Callable[[Misfits], MismatchError]
@@ -98,7 +101,13 @@ class Restore:
             values = bound
         wanted = Wanted(values, targets, checks or {})
         fetch = plan_fetch(
-            self.coordinator, phase, access, wanted, opener=self.opener, device=self.device
+            self.coordinator,
+            phase,
+            access,
+            wanted,
+            opener=self.opener,
+            device=self.device,
+            links=self.links,
         )
         return Planned(fetch, targets, found)
 
@@ -109,8 +118,8 @@ class Restore:
     def check(self, verified: Verified, frozen: ShardedDigests | None = None) -> Checked:
         """Check each value against its object. Raise `MismatchError` if one does not fit."""
         with ExitStack() as undos:
-            with self.coordinator.phase("check", has_collectives=True), suppress(Abandoned):
-                values = verified.delivery.values()
+            with self._phase("check", verified.delivery, EARLY) as (_, exchange):
+                values = verified.delivery.values(exchange)
                 loads = self._prepare(verified, values, frozen or {})
                 self._try(loads, undos)
                 arounds = ExitStack()
@@ -121,26 +130,32 @@ class Restore:
         return Checked(verified.delivery, values, loads, arounds)
 
     @contextmanager
-    def applying(self) -> Iterator[None]:
+    def applying(self, checked: Checked) -> Iterator[Exchange]:
         """Enclose `apply`, and whatever else must follow it on all ranks or fail on all."""
         try:
-            with self.coordinator.phase("load", has_collectives=True), suppress(Abandoned):
-                yield
+            with self._phase("load", checked.delivery, LATE) as (_, exchange):
+                yield exchange
         except _LoadFailed:
             raise
         except CheckpointError as error:
             error.args = (f"{error} The objects are partly restored: load them again.",)
             raise
 
-    def apply(self, checked: Checked) -> None:
+    def apply(self, checked: Checked, exchange: Exchange) -> None:
         """Fill the live tensors, and run the loads that are left. It cannot be undone."""
         with checked.arounds:
-            checked.delivery.fill_live_tensors()
+            checked.delivery.fill_live_tensors(exchange)
             for name, load in checked.loads.items():
                 if load.when is not When.IN_CHECKS:
                     self._apply(name, load)
         for load in checked.loads.values():
             load.afterwards()
+
+    def _phase(
+        self, name: str, delivery: Delivery, pass_number: int
+    ) -> AbstractContextManager[tuple[Phase, Exchange]]:
+        routes = delivery.routes[pass_number]
+        return phase_with_exchange(self.coordinator, name, routes, has_collectives=True)
 
     def _prepare(
         self, verified: Verified, values: Values, frozen: ShardedDigests

@@ -63,8 +63,8 @@ def resume(run: Run, request: ResumeRequest) -> Resumed:
                 checked = plan.restore.check(verified, plan.frozen)
 
             # Until here a failure has changed nothing. From here on nothing can be undone.
-            with run.tracker.loading(), plan.restore.applying():
-                plan.restore.apply(checked)
+            with run.tracker.loading(), plan.restore.applying(checked) as exchange:
+                plan.restore.apply(checked, exchange)
                 for average in plan.averages:
                     average.start()
                 outcome = check_outcome(run.registry, plan.before, checked.values, opened.file.path)

@@ -1,14 +1,17 @@
 """Numbers a checkpoint's tensors, so that the ranks can speak of them without opening it."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
+from ckptmgr.devices import tensor_over
+from ckptmgr.distributed.steps import Key
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.index.tensors import tie_of
-from ckptmgr.loading.plan import ChunkEntry, ChunkId
-from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, read, read_all
+from ckptmgr.index.tensors import bytes_of, tie_of
+from ckptmgr.loading.assignment import Position, Stored
+from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, fill, read, read_all
 from ckptmgr.serialization.walk import walk
 
 
@@ -19,22 +22,30 @@ class StoredTensors:
         self._tensors = tensors
         self._chunks: dict[int, list[StoredChunk]] = {}
 
-    def entries(self) -> Iterator[ChunkEntry]:
-        """Yield each chunk of each tensor, with its place in the files."""
-        for number in range(len(self._tensors)):
-            for index, (box, tensor) in enumerate(self._chunks_of(number)):
-                yield ChunkEntry(tensor.reader.position(tensor), (number, index), box, tensor.dtype)
+    def table(self) -> list[tuple[Stored, list[Position]]]:
+        """Return how each tensor is cut into chunks, and where those lie in the files."""
+        table = []
+        for number, tensor in enumerate(self._tensors):
+            chunks = self._chunks_of(number)
+            stored = Stored(tuple(tensor.shape), tensor.dtype, tuple(box for box, _ in chunks))
+            table.append((stored, [each.reader.position(each) for _, each in chunks]))
+        return table
 
-    def chunk(self, chunk: ChunkId) -> StoredChunk:
+    def as_bytes(self, tree: object) -> Any:
+        """Read a part of the numbered tree, in a form that can be sent. See `from_bytes`."""
+        real = read(fill(tree, lambda numbered: self._tensors[numbered.address]))
+        return walk(real, torch.Tensor, lambda _, tensor: _Bytes.of(tensor))
+
+    def chunk(self, chunk: Key) -> StoredChunk:
         """Return one chunk's box, and the lazy tensor with its values."""
         number, index = chunk
         return self._chunks_of(number)[index]
 
-    def size_of(self, chunk: ChunkId) -> int:
+    def size_of(self, chunk: Key) -> int:
         """Return the bytes in one chunk."""
         return self.chunk(chunk).tensor.nbytes
 
-    def read(self, chunks: Iterable[ChunkId]) -> dict[ChunkId, torch.Tensor]:
+    def read(self, chunks: Iterable[Key]) -> dict[Key, torch.Tensor]:
         """Return the values of some chunks."""
         tensors = {chunk: self.chunk(chunk).tensor for chunk in chunks}
         values = read_all(tensors.values())
@@ -45,6 +56,27 @@ class StoredTensors:
             tensor = self._tensors[number]
             self._chunks[number] = tensor.reader.chunks(tensor)
         return self._chunks[number]
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    """A small tensor. torch cannot unpickle a tensor of every dtype by itself."""
+
+    data: bytes
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        return cls(bytes_of(tensor), tensor.shape, tensor.dtype)
+
+    def tensor(self) -> torch.Tensor:
+        return tensor_over(memoryview(bytearray(self.data)), self.shape, self.dtype)
+
+
+def from_bytes(tree: object) -> Any:
+    """Return a tree with a real tensor for each that `StoredTensors.as_bytes` has read."""
+    return walk(tree, _Bytes, lambda _, each: each.tensor())
 
 
 class _InMemory(TensorReader):

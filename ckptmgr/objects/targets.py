@@ -46,6 +46,7 @@ class Targets:
             for box, _ in as_sharded(live).shards
         ]
         target = ShardedTensor.of(saved.shape, saved.dtype, shards)
+        target.grid = as_sharded(live).grid
         self.early.setdefault(saved, []).append(target)
         return target
 

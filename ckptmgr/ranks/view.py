@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import xxhash
 
 from ckptmgr.index.digests import DIGEST_BYTES, digests
 from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex, Tensors, index_of
 from ckptmgr.index.holders import Part, Rule
 from ckptmgr.index.shards import ShardedTensor, held_by
-from ckptmgr.index.tensors import compact_on_host, host_bytes
+from ckptmgr.index.tensors import bytes_of
 from ckptmgr.objects.capture import Capture
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.registry import EXTRAS, Registry
@@ -95,7 +94,7 @@ class RankView:
         carried = {}
         if self._rank != 0:
             small = (entry for entry in self._own_entries if entry.nbytes < SMALL_BYTES)
-            carried = {entry: _bytes_of(self.tensors[entry]) for entry in small}
+            carried = {entry: bytes_of(self.tensors[entry]) for entry in small}
         return Report(
             index=self.index if self._rank in requests.index_from else None,
             trees={name: self._trees[name] for name in requests.trees_from.get(self._rank, ())},
@@ -170,8 +169,3 @@ def _traits(capture: Capture, registry: Registry) -> dict[str, Traits]:
 
 def _joined(parts: list[bytes]) -> bytes:
     return parts[0] if len(parts) == 1 else xxhash.xxh3_128_digest(b"".join(parts))
-
-
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    values = compact_on_host(tensor)
-    return bytes(host_bytes(values, values.nbytes))

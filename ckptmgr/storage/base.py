@@ -6,6 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Protocol, TypeVar
@@ -20,6 +21,7 @@ from ckptmgr.errors import (
 from ckptmgr.secrets import mask_urls, without_password
 
 MIB = 1 << 20
+may_retry = ContextVar("may_retry", default=True)
 STALE_AFTER_S = 3600.0
 """An upload that has made no progress for this long has no live job behind it."""
 
@@ -184,6 +186,16 @@ class Folder(ABC):
     @abstractmethod
     def move(self, name: str, subfolder: str) -> None:
         """Move a file, if it is there, into a subfolder. It is never absent from both."""
+
+
+@contextmanager
+def without_retries() -> Iterator[None]:
+    """Have this thread's requests fail at once where they would wait for a store to come back."""
+    token = may_retry.set(False)
+    try:
+        yield
+    finally:
+        may_retry.reset(token)
 
 
 def temporary_name(name: str, machine: str = "0" * 8) -> str:

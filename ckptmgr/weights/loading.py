@@ -9,6 +9,7 @@ from torch import nn
 from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.config.weights import InitFrom, WeightOptions
 from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import MismatchError
 from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.reader import not_imported
@@ -78,7 +79,7 @@ def load_weights(
     destination = Destination(model=module, modules={"model": module}, device=device)
     coordinator = Coordinator(solo=True)
     with coordinator.call("load_weights()"):
-        report, _ = warm_start(coordinator, opening, options, destination)
+        report, _ = warm_start(coordinator, opening, options, destination, Links())
     return report
 
 
@@ -109,7 +110,7 @@ def initialize(run: Run, init: InitFrom, skip: Collection[str]) -> None:
         elsewhere=elsewhere.get("model", ()),
         guard=run.tracker.loading,
     )
-    report, origin = warm_start(coordinator, opening, init, destination)
+    report, origin = warm_start(coordinator, opening, init, destination, run.links)
     run.tracker.advance(run.tracker.position._replace(origin=origin))
     if "model" not in skip:
         for average in copied.values():

@@ -12,6 +12,7 @@ from torch import nn
 from ckptmgr.archive.metadata import Origin
 from ckptmgr.config.weights import WeightOptions
 from ckptmgr.distributed import Coordinator
+from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import MismatchError
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.frozen.checking import Digests, hash_shards, left_out
@@ -53,6 +54,7 @@ def warm_start(
     opening: Callable[[], AbstractContextManager[CheckpointReader]],
     options: WeightOptions,
     destination: Destination,
+    links: Links,
 ) -> tuple[WeightsReport, Origin]:
     """Have rank 0 open a checkpoint, and put its weights into every rank's modules."""
     model = destination.model
@@ -68,6 +70,7 @@ def warm_start(
 
         restore = Restore(
             coordinator=coordinator,
+            links=links,
             handlers={name: ModuleHandler.of(m, name) for name, m in destination.modules.items()},
             location=offered.location,
             refusal=partial(_refusal, offered.location),
@@ -81,8 +84,8 @@ def warm_start(
             planned = restore.plan(phase, access, values, checks=checks)
         verified = restore.verify(planned)
         checked = restore.check(verified)
-        with destination.guard(), restore.applying():
-            restore.apply(checked)
+        with destination.guard(), restore.applying(checked) as exchange:
+            restore.apply(checked, exchange)
     if offered.about.get(LOCAL):
         text = only_rank_0s(picked.report.source, offered.about[LOCAL])
         coordinator.warn("rank-0-weights", text)

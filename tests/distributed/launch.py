@@ -11,10 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ckptmgr.distributed import routes, steps, transfers
+from ckptmgr.distributed import routes, steps
 from ckptmgr.index import boxes
-from ckptmgr.loading import fetch
-from ckptmgr.loading import plan as read_plan
 from ckptmgr.storage import local
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -30,17 +28,16 @@ def in_small_pieces():
     """Have a tiny model cross the bounds of chunks, slabs and buckets."""
     steps.STEP_BYTES = 30_000
     steps.BUCKET_BYTES = 2500
-    transfers.BUCKET_BYTES = read_plan.BUCKET_BYTES = 30_000
     boxes._SLAB_BYTES = 3000
     local.LocalFolder.chunk_size = lambda self, size: 8192
 
 
-def through_a_relay():
+def through_a_relay(has_links=False):
     """Move bytes as under NCCL, with the CPU in the GPU's place."""
-    routes.Links._try_to_connect = lambda self, coordinator: "no route to host"
-    for module in (routes, fetch):
-        module.needs_relay = lambda coordinator: True
-        module.relay_device = lambda coordinator, own: torch.device("cpu")
+    routes.needs_relay = lambda group: True
+    routes.relay_device = lambda group, own: torch.device("cpu")
+    if not has_links:
+        routes.Links._try_to_connect = lambda self, coordinator: "no route to host"
 
 
 def collect_warnings():

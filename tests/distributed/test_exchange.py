@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -14,9 +15,11 @@ from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.distributed import exchange, routes
 from ckptmgr.index.holders import Grid
 from ckptmgr.index.shards import part_of
+from ckptmgr.loading import reach, stored
 from tests.distributed.launch import MODES, collect_codes, in_small_pieces, launch, through_a_relay
 from tests.distributed.layouts import Job, assert_equal, by_name
 from tests.helpers import numbers
+from tests.s3_server import free_port
 
 
 def train_during_the_exchange(rank, root):
@@ -131,6 +134,7 @@ def stop_in_the_midst(rank, root, call, number, relay):
     [
         ("save", signal.SIGKILL, False),
         ("background", signal.SIGSTOP, False),
+        ("resume", signal.SIGSTOP, False),
         ("save", signal.SIGSTOP, True),
     ],
 )
@@ -149,3 +153,38 @@ def kinds_of_parts(rank):
 
 def test_the_usual_layouts_are_rules_even_with_uneven_shards():
     assert launch(kinds_of_parts, size=4) == [[True] * 3] * 4
+
+
+def resume_from_s3(rank, url, options, silent_port):
+    def build(value, **more):
+        state = {"weights": torch.full((12 << 20,), value)}
+        return state, CheckpointManager(url, state=state, storage_options=options | more)
+
+    build(1.0)[1].save(0)
+    said, read, probes = collect_codes(), [], []
+    fetch, probe = stored.StoredTensors.read, reach._open
+    reach._open = lambda *arguments: (probes.append(1), probe(*arguments))
+
+    def counted(tensors, chunks):
+        values = fetch(tensors, chunks)
+        read.extend(each.nbytes for each in values.values())
+        return values
+
+    stored.StoredTensors.read = counted
+    shares = []
+    for endpoints in ({}, {1: free_port(), 2: silent_port}):
+        more = {"endpoint_url": f"http://127.0.0.1:{endpoints[rank]}"} if rank in endpoints else {}
+        state, manager = build(0.0, **more)
+        manager.resume()
+        shares.append(round(sum(read) / state["weights"].nbytes, 2))
+        probes.clear()
+        manager.resume()
+        read.clear()
+        assert state["weights"].unique().tolist() == [1]
+    return shares, len(probes), said
+
+
+def test_a_default_resume_reads_over_every_link_that_reaches_the_store(s3):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        results = launch(resume_from_s3, *s3, silent.getsockname()[1], size=3)
+    assert results == [([0.33, 1], 0, []), ([0.33, 0], 0, []), ([0.33, 0], 0, [])]

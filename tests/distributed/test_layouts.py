@@ -1,5 +1,4 @@
 import os
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import ckptmgr
 from ckptmgr import CheckpointError, CheckpointManager, DivergedError, MismatchError, StorageError
+from ckptmgr.distributed import routes
 from ckptmgr.storage import local
 from tests.distributed.launch import MODES, in_small_pieces, launch, through_a_relay
 from tests.distributed.layouts import Job, Net, assert_equal, by_name, fsdp1, fsdp2
@@ -57,7 +57,7 @@ def pass_on(rank, root, layouts, relay=False):
     """Resume and save again under each layout in turn, in every mode."""
     in_small_pieces()
     if relay:
-        through_a_relay()
+        through_a_relay(has_links=True)
     for layout in layouts:
         for policy in MODES.values():
             job = Job(layout, seed=5)
@@ -87,11 +87,13 @@ def count_received(rank, root):
     size = os.path.getsize(manager.save(0))
     received = []
 
-    def counting(carry, tensor, *arguments):
-        received.append(tensor.nbytes)
-        carry(tensor, *arguments)
+    start = routes.Links.start
 
-    dist.recv, dist.broadcast = partial(counting, dist.recv), partial(counting, dist.broadcast)
+    def counting(links, sent, parcel):
+        received.append(parcel.data.nbytes if parcel else 0)
+        return start(links, sent, parcel)
+
+    routes.Links.start = counting
     assert manager.resume() == 1
     return sum(received) / size
 

@@ -16,7 +16,7 @@ from botocore.parsers import ResponseParserError
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.logs import warn
 from ckptmgr.secrets import without_secrets
-from ckptmgr.storage.base import UNREACHABLE, reporting
+from ckptmgr.storage.base import UNREACHABLE, may_retry, reporting
 from ckptmgr.storage.s3.options import Options, check_options, connect, secrets_in
 
 T = TypeVar("T")
@@ -123,7 +123,7 @@ class Client:
                 if first_failure is None:
                     first_failure = monotonic()
                 waited_s = monotonic() - first_failure
-                if not _may_pass(error) or waited_s >= RETRY_FOR_S:
+                if not _may_pass(error) or waited_s >= RETRY_FOR_S or not may_retry.get():
                     raise
                 if waited_s >= _WARN_AFTER_S or isinstance(error, exceptions.ConnectTimeoutError):
                     self._warn_of_wait(error)

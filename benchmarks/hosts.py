@@ -150,6 +150,7 @@ STOCK_DDP = "Blocked by a background save of stock DDP state, on 2 ranks"
 
 def pause_under_ddp(rank, root, repeats):
     results = Results()
+    torch.manual_seed(0)
     state = workloads.State(DistributedDataParallel(workloads.blocks(24, 4_000_000)), ema=False)
     with state.manager(root, async_save=True, keep=Keep(last=1)) as manager:
         manager.save(manager.resume())

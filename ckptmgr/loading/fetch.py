@@ -175,9 +175,10 @@ class _PlannedFetch:
     def _verify(
         self, plan: ReadPlan, judge: Callable[[dict[int, _Report]], bool]
     ) -> Delivery | None:
-        verifying = self.coordinator.phase("verify")
         if any(map(self._wants_links, plan.passes)):
             verifying = self.links.connecting(self.coordinator, "verify")
+        else:
+            verifying = self.coordinator.phase("verify")
         with verifying as phase:
             try:
                 held, evidence = self._read(plan)

@@ -15,6 +15,7 @@ from ckptmgr.ranks.comparison import Comparison
 from ckptmgr.ranks.reports import Report, Summary, requests_for
 from ckptmgr.saving.layout import Layout
 from ckptmgr.saving.plan import plan_shard, plan_write
+from ckptmgr.threads import collector_paused
 from tests.distributed.launch import launch
 
 RANKS = (1024, 16384)
@@ -95,7 +96,7 @@ def in_a_fresh_process(_, name, ranks, rank):
     """Each rank's time includes rank 0's work, since all wait for that."""
     results = Results()
     on_rank_0, on_rank = CASES[name](ranks)
-    with results.timing(task(ranks), name):
+    with results.timing(task(ranks), name), collector_paused():  # as in a save or resume
         on_rank(on_rank_0(), rank)
     return results.plain()
 

@@ -1,5 +1,6 @@
 """Turns the samples into tables and a chart."""
 
+import itertools
 import operator
 import os
 import platform
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import bounds, cluster, long_runs, scale, serving, sharded, trainer
+from benchmarks import bounds, cluster, hosts, long_runs, planning, scale, serving, sharded, trainer
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, RAW
 from benchmarks.remote import BARE, ONE, SAMPLE_BYTES, UPLOAD_FILE
 
@@ -74,7 +75,8 @@ def targets(results):
     yield "Small tensors: save / `torch.save`", ratio("Save, small tensors", TORCH), "≤ 1"
     yield "Small tensors: resume / `torch.load`", ratio("Load, small tensors", TORCH), "≤ 1"
     small = "Load, small tensors"
-    yield "Small tensors: resume / safetensors", ratio(small, "safetensors"), "≤ 1.8"
+    yield "Small tensors: resume / safetensors", ratio(small, "safetensors"), "≤ 1.3"
+    yield "Small tensors: save / safetensors", ratio("Save, small tensors", "safetensors"), "≤ 1.3"
     yield "The same / the next peer", ratio(small, *{*PEERS} - {"safetensors"}), "≤ 1"
     yield "A million ints: resume / `torch.load`", ratio(bounds.INTS, "torch.load"), "≤ 1.5"
     yield "Save, 8 GB / 0.8 GB", growth("Save"), "≤ 11"
@@ -128,7 +130,11 @@ def distributed_targets(results):
             cluster.task(each, layout, 4) for each in ("Save", "Resume", cluster.SNAPSHOT)
         )
         yield f"{save}: one file / one link", partial(over_one_link, save, cluster.ALL), "≥ 3"
-        for name, form in ((cluster.ALL, "one file"), (cluster.SHARDS, "shards")):
+        for name, form in (
+            (cluster.ALL, "one file"),
+            (cluster.MAIN, "the default"),
+            (cluster.SHARDS, "shards"),
+        ):
             yield f"{resume}: {form} / one link", partial(over_one_link, resume, name), "≥ 2.8"
             yield (
                 "Its bytes downloaded / the state",
@@ -149,14 +155,46 @@ def distributed_targets(results):
             yield f"Rounds of a {call}, {mode}", partial(max, counts), f"≤ {most}"
 
 
+def host_targets(results):
+    """Yield the same for separate hosts, and for the planners."""
+    median = results.median
+
+    def over_dcp(task, name):
+        return median(task, name) / median(task, hosts.DCP)
+
+    def over_the_limit(task, name, limit_s):
+        """Shards that a rank holds itself show what the disk and the rest of the call take."""
+        without_exchange = task.replace("DDP", "FSDP2")
+        return (median(task, name) - median(without_exchange, hosts.SHARDS)) / limit_s
+
+    def over_its_share(task, count):
+        return median(task, hosts.ALL, "moved") * count / hosts.STATE_BYTES
+
+    for layout, count in itertools.product(hosts.LAYOUTS, hosts.COUNTS):
+        for name in (hosts.ALL, hosts.MAIN):
+            task = hosts.task(hosts.BLOCKED, layout, count)
+            yield f"{task}: {name} / DCP", partial(over_dcp, task, name), "≤ 1.5"
+            for action in (hosts.DURABLE, hosts.RESUME):
+                task = hosts.task(action, layout, count)
+                if limit_s := hosts.limit_s(action, layout, count, name):
+                    label = f"{task}: {name}, its exchange / the links' limit"
+                    yield label, partial(over_the_limit, task, name, limit_s), "≤ 1.3"
+        if layout == "FSDP2":
+            task = hosts.task(hosts.DURABLE, layout, count)
+            label = f"{task}: a host's traffic / its share"
+            yield label, partial(over_its_share, task, count), "≤ 1.25"
+
+    def most(ranks, quantity, unit=1):
+        return max(median(planning.task(ranks), name, quantity) for name in planning.CASES) / unit
+
+    few, many = planning.RANKS
+    yield f"{planning.task(few)}, seconds", partial(most, few, "seconds"), "≤ 2"
+    yield "The same, MB", partial(most, few, "peak", 1e6), "≤ 300"
+    yield f"{planning.task(many)}, seconds", partial(most, many, "seconds"), "≤ 10"
+
+
 def simulations(results):
     lines = []
-    if plans := results.samples[scale.PLANS]:
-        lines += ["", f"| Simulated, {scale.PLANNED_RANKS} ranks | Seconds to plan | MB of plans |"]
-        lines += ["|---|--:|--:|"]
-        lines += [
-            f"| {n} | {q['planning'][0]:.1f} | {q['sent'][0] / 1e6:.0f} |" for n, q in plans.items()
-        ]
     if results.samples[scale.ROUNDS]:
         median = partial(results.median, scale.ROUNDS)
         lines += [
@@ -178,7 +216,8 @@ def markdown(results):
         "| Measure | Result | Target | |",
         "|---|--:|---|---|",
     ]
-    for label, compute, bound in (*targets(results), *distributed_targets(results)):
+    rows = *targets(results), *distributed_targets(results), *host_targets(results)
+    for label, compute, bound in rows:
         with suppress(ValueError, IndexError):  # its section was not run
             value, meets = compute(), operator.le if bound[0] == "≤" else operator.ge
             verdict = "met" if meets(value, float(bound[1:])) else "**missed**"
@@ -191,7 +230,7 @@ def markdown(results):
             cells = [task if index == 0 else "", name, f"{statistics.median(times):.3f}"]
             cells += [f"{min(times):.2f} to {max(times):.2f}"]
             cells += [f"{statistics.median(samples['cpu']):.2f}" if samples["cpu"] else ""]
-            cells += [f"{statistics.median(samples['peak']) / 1e6:.0f}"]
+            cells += [f"{statistics.median(samples['peak']) / 1e6:.0f}" if samples["peak"] else ""]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines + simulations(results))
 
@@ -201,15 +240,19 @@ def chart(results, path):
 
     tasks = ["Save, 2 GB", "Load, 2 GB", LOST, "S3 save, 2 GB"]
     panels = {task: rows for task, rows in _timed(results).items() if task in tasks}
+    has_hosts = bool(results.samples[hosts.task(hosts.BLOCKED, "FSDP2", 4)][hosts.ALL]["seconds"])
+    if has_hosts:
+        on_hosts = (hosts.task(a, "FSDP2", 4) for a in (hosts.BLOCKED, hosts.DURABLE, hosts.RESUME))
+        panels = {task: _timed(results)[task] for task in on_hosts} | panels
     has_cluster = bool(results.samples[cluster.task("Save", "DDP", 4)][cluster.ALL]["seconds"])
-    heights = [9] * has_cluster + [len(rows) + 1 for rows in panels.values()]
+    heights = [len(rows) + 1 for rows in panels.values()] + [9] * has_cluster
     if not heights:
         return
     figure = plt.figure(figsize=(9, 0.3 * sum(heights) + 1))
     grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
     if has_cluster:
-        _draw_scaling(results, figure.add_subplot(grid[0]))
-    for row, (task, rows) in enumerate(panels.items(), has_cluster):
+        _draw_scaling(results, figure.add_subplot(grid[-1]))
+    for row, (task, rows) in enumerate(panels.items()):
         axis = figure.add_subplot(grid[row])
         for name, samples in reversed(rows):
             times = samples["seconds"]
@@ -244,7 +287,7 @@ def _timed(results):
     """Return each timed task's contenders, fastest first."""
     tasks = {}
     for task, contenders in results.samples.items():
-        rows = [(name, q) for name, q in contenders.items() if q.get("seconds") and q.get("peak")]
+        rows = [(name, q) for name, q in contenders.items() if q.get("seconds")]
         if rows:
             tasks[task] = sorted(rows, key=lambda row: statistics.median(row[1]["seconds"]))
     return tasks

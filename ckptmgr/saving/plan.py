@@ -117,7 +117,7 @@ class _ExchangePlan(FilePlan):
         self._chunks_per_step = max(steps.STEP_BYTES // file.chunk_bytes, 1)
         self._turns: dict[int, dict[int, int]] = {}
         self._sends: dict[int, dict[int, list[Slot]]] = defaultdict(lambda: defaultdict(list))
-        self.mixed_chunks = {chunk for chunk in self.chunks or () if self._is_mixed(chunk)}
+        self.mixed_chunks = self._find_mixed_chunks()
         self._list_sends()
 
     @property
@@ -135,14 +135,22 @@ class _ExchangePlan(FilePlan):
         records = records_in(self.file.places, start, start + self.file.chunk_bytes)
         return [record for record in records if chunk in self.file.chunks_of(record)]
 
-    def _is_mixed(self, chunk: int) -> bool:
-        records = self._records_in(chunk)
-        return not all(self._sources.has_whole(record, self._rank, chunk) for record in records)
+    def _find_mixed_chunks(self) -> set[int]:
+        own = self.chunks or range(0)
+        mixed: set[int] = set()
+        for record in self._sources.remote_records:
+            chunks = self.file.chunks_of(record)
+            for chunk in range(max(chunks.start, own.start), min(chunks.stop, own.stop)):
+                if not self._sources.has_whole(record, self._rank, chunk):
+                    mixed.add(chunk)
+        return mixed
 
     def _list_sends(self) -> None:
         records = set(self._sources.remote_records)
-        for chunk in self.mixed_chunks:
-            records.update(self._records_in(chunk))
+        for record in range(len(self.file.records)):  # one may share a chunk with a remote one
+            chunks = self.file.chunks_of(record)
+            if chunks and not self.mixed_chunks.isdisjoint((chunks[0], chunks[-1])):
+                records.add(record)
         supplied: dict[Slot, None] = {}
         for record in sorted(records):
             for writer, slot in self._supplies_of(record):

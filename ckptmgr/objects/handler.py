@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -47,7 +49,8 @@ class Peers:
         return nullcontext()
 
 
-class Registration(NamedTuple):
+@dataclass(frozen=True)
+class Registration:
     """An object as the script gave it to a manager."""
 
     name: str
@@ -56,16 +59,16 @@ class Registration(NamedTuple):
     """The object, with any wrappers."""
     keyword: str = "state"
     """The manager's keyword that it came under."""
-    peers: Peers = Peers()
+    peers: Peers = field(default_factory=Peers)
     is_inside: bool = False
     """Whether it lies inside a registered container."""
 
-    @property
+    @cached_property
     def bare(self) -> Any:
         """The object without DDP, compile and other such wrappers."""
         return unwrap(self.given)
 
-    @property
+    @cached_property
     def is_data(self) -> bool:
         """Whether it is a container or dataclass whose items are its state."""
         if isinstance(self.given, nn.Module) or not is_container(self.given):
@@ -74,7 +77,7 @@ class Registration(NamedTuple):
             return True
         return not is_stateful(self.given)
 
-    @property
+    @cached_property
     def has_state_dict(self) -> bool:
         """Whether its `state_dict` and `load_state_dict` are the way to its state."""
         return not self.is_data and is_stateful(self.bare)

@@ -4,10 +4,9 @@ import weakref
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -35,8 +34,6 @@ RNG = "rng"
 KEYWORDS = ("model", "optimizer", "scheduler", "scaler", "loss_balancer", "model_ema")
 FILE_KEYS = {"scheduler": "lr_scheduler"}
 RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", EXTRAS, RNG}
-
-_PLAIN_DATA = {dict, list, tuple, torch.Tensor, nn.Parameter, np.ndarray}
 
 
 class _Container(NamedTuple):
@@ -219,7 +216,8 @@ class Registry(Peers):
 
     def _add_contents(self, container: _Container) -> None:
         outer, paths = container
-        found = {show_path(outer.name, path): (path, item) for path, item in _objects_in(outer)}
+        objects = _objects_in(outer, known={id(self.handlers[name].bare) for name in paths})
+        found = {show_path(outer.name, path): (path, item) for path, item in objects}
         for name in list(paths):
             if name not in found or unwrap(found[name][1]) is not self.handlers[name].bare:
                 del paths[name]
@@ -227,7 +225,7 @@ class Registry(Peers):
         for name, (path, item) in found.items():
             if name in paths:
                 continue
-            registration = outer._replace(name=name, given=item, is_inside=True)
+            registration = replace(outer, name=name, given=item, is_inside=True)
             handler = _handler_for(registration)
             assert handler is not None
             self._put(registration, handler)
@@ -276,14 +274,25 @@ def _handler_for(registration: Registration) -> Handler | None:
 
 def _is_object(container: Registration, value: object) -> bool:
     """Tell whether a value inside a container gets a handler, and is not data to be copied."""
-    if type(value) in _PLAIN_DATA:
-        return False
-    registration = container._replace(given=value, is_inside=True)
+    registration = replace(container, given=value, is_inside=True)
     return any(kind.takes(registration) for kind in HANDLERS)
 
 
-def _objects_in(container: Registration) -> list[tuple[KeyPath, object]]:
-    return contents(container.given, partial(_is_object, container), enters_wanted=False)
+def _objects_in(
+    container: Registration, known: Collection[int] = ()
+) -> list[tuple[KeyPath, object]]:
+    """Return the objects in a container. Those with `known` ids have handlers already."""
+    data_types: set[type] = set()  # a replay buffer may hold millions of one
+
+    def is_object(value: object) -> bool:
+        if type(value) in data_types:
+            return False
+        if id(value) in known or _is_object(container, value):
+            return True
+        data_types.add(type(value))
+        return False
+
+    return contents(container.given, is_object, enters_wanted=False)
 
 
 def _holds_only_objects(container: Registration, value: object) -> bool:

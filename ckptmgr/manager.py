@@ -166,7 +166,7 @@ class CheckpointManager:
         }
         if config.init_from and model is None:
             raise CheckpointError("init_from needs a model to put the weights into: pass model=.")
-        registry = Registry(keywords, state, rank_state, args, self._always_stored())
+        registry = Registry(keywords, state, rank_state, args)
         coordinator = Coordinator(
             process_group,
             solo=solo,
@@ -192,7 +192,7 @@ class CheckpointManager:
                 config.export, config.keep, folders, coordinator, model, model_ema
             )
         self._links = Links()
-        self._frozen = FrozenBase(registry, config.skip_frozen)
+        self._frozen = FrozenBase(registry, config.skip_frozen, self._always_stored())
         self._run = Run(
             config, registry, coordinator, folders, tracker, self._frozen, self._links, Reach()
         )

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -73,9 +73,13 @@ class FrozenBase:
     change, the save calls `leave_out` again.
     """
 
-    def __init__(self, registry: Registry, skip_frozen: SkipFrozen) -> None:
+    def __init__(
+        self, registry: Registry, skip_frozen: SkipFrozen, always_stored: Collection[str]
+    ) -> None:
+        """`always_stored` has the model's keys that must not be left out."""
         self._registry = registry
         self._skip_frozen = skip_frozen
+        self._always_stored = always_stored
         self._baseline: _Baseline | None = None
         self._unchanged: dict[str, dict[str, str]] = {}
 
@@ -140,7 +144,7 @@ class FrozenBase:
             else:
                 sources[name] = name
             if sources[name] == name:
-                stored = self._registry.always_stored if name == "model" else ()
+                stored = self._always_stored if name == "model" else ()
                 frozen_keys[name] = [key for key in _frozen_keys(module) if key not in stored]
         tensors: dict[Key, object] = {}
         for name, source in sources.items():

@@ -56,11 +56,8 @@ class Registry(Peers):
         state: Mapping[str, object] | None,
         rank_state: Mapping[str, object] | None,
         args: object,
-        always_stored: Collection[str] = (),
     ) -> None:
         self.args = args
-        self.always_stored = always_stored
-        """The model's keys that `skip_frozen` must not leave out."""
         self.shared: dict[str, Handler] = {}
         self.per_rank: dict[str, Handler] = {}
         self.handlers: Mapping[str, Handler] = ChainMap(self.per_rank, self.shared)

@@ -46,7 +46,7 @@ class Targets:
             for box, _ in as_sharded(live).shards
         ]
         target = ShardedTensor.of(saved.shape, saved.dtype, shards)
-        target.grid = as_sharded(live).grid
+        target.rule = as_sharded(live).rule
         self.early.setdefault(saved, []).append(target)
         return target
 

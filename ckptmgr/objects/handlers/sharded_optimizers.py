@@ -42,7 +42,7 @@ class _Streamed(ShardedTensor):
             shards = shards_of(state)
         streamed = cls.of(parameter.shape, state.dtype, shards)
         streamed.state = state
-        streamed.grid = as_sharded(state).grid
+        streamed.rule = as_sharded(state).rule
         return streamed
 
 

@@ -15,7 +15,7 @@ from ckptmgr.formats.torch_save import TYPES
 from ckptmgr.index.entries import Role, index_of
 from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.index.variants import Alike, join_indexes, require_whole
-from ckptmgr.logs import log
+from ckptmgr.logs import warn
 from ckptmgr.provenance import commit_only
 from ckptmgr.saving.layout import Layout, chunk_bytes_for
 from ckptmgr.saving.plan import plan_write
@@ -130,7 +130,7 @@ def load(
             wanted = _select(wanted, [keys] if isinstance(keys, str) else [*keys], source.location)
         data = read(wanted)
     if source.unknown:
-        log.warning("%s", not_imported(source.location, source.unknown))
+        warn("unknown-classes", not_imported(source.location, source.unknown))
     return revive(data, list(source.notes))
 
 

@@ -347,7 +347,8 @@ class CheckpointManager:
         # If an outside source was just resumed, the new run descends from it.
         position = self._tracker.position
         if position.number is not None:
-            position, self._resumed_from = Position(), None
+            position = Position()
+            self._resumed_from = None
         self._tracker.advance(position)
         self._schedule.start_from(self._resumed_from.number if self._resumed_from else None)
 

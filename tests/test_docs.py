@@ -164,10 +164,20 @@ def test_each_message_in_troubleshooting_is_in_the_source():
         strings += [text(node) for node in nodes if node not in docstrings]
     source = "\n".join(filter(None, strings))
     with_messages = read("troubleshooting").partition("## Problems with no message")[0]
-    quoted = re.findall(r"^\| `(.*?)` \|", with_messages, re.M)
+    quoted = re.findall(r"^\| (?:`[a-z0-9-]+` \| )?`(.*?)` \|", with_messages, re.M)
     assert len(quoted) > 40
     patterns = {each: ".+".join(map(re.escape, each.strip("… ").split("…"))) for each in quoted}
     assert [each for each, pattern in patterns.items() if not re.search(pattern, source)] == []
+
+
+def test_troubleshooting_lists_the_code_of_every_warning_once():
+    codes = set()
+    for path in (REPO / "ckptmgr").rglob("*.py"):
+        source = path.read_text()
+        codes.update(re.findall(r'\b(?:warn|Notice)\(\s*"([^"]*)"', source))
+        assert path.name == "logs.py" or "log.warning(" not in source
+    section = read("troubleshooting").split("## Warnings\n")[1].split("\n## ")[0]
+    assert sorted(re.findall(r"^\| `(.*?)` \|", section, re.M)) == sorted(codes)
 
 
 def test_the_commands_in_the_manual_print_what_it_shows(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
@@ -203,7 +204,7 @@ class Exchange:
                 data = torch.empty(bucket.nbytes, dtype=torch.uint8, device=job.device)
                 if source == rank:
                     errors += self._pack_or_blank(bucket, data, sources)
-                self._on_job_group(lambda s=source, d=data: job.start_broadcast(s, d))  # type: ignore[misc]
+                self._on_job_group(partial(job.start_broadcast, source, data))
                 if source != rank:
                     with _holding(errors):
                         self._unpack(bucket, data, targets)
@@ -213,7 +214,7 @@ class Exchange:
                 incoming = _parcel_for(received, job.device)
                 if sent is not None and outgoing is not None:
                     errors += self._pack_or_blank(sent, outgoing.data, sources)
-                self._on_job_group(lambda o=outgoing, i=incoming: job.start(o, i))  # type: ignore[misc]
+                self._on_job_group(partial(job.start, outgoing, incoming))
                 if received is not None and incoming is not None:
                     with _holding(errors):
                         self._unpack(received, incoming.data, targets)
@@ -254,7 +255,7 @@ class Exchange:
         job = self._job
         assert job is not None
         flag = torch.tensor(int(has_failed), device=job.device)
-        self._on_job_group(lambda: job.start_maximum(flag))
+        self._on_job_group(partial(job.start_maximum, flag))
         return bool(flag.item())
 
     def _on_job_group(self, start: Callable[[], Task]) -> None:

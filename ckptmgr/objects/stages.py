@@ -1,8 +1,8 @@
 """Picks a pipeline stage's part out of a checkpoint that has the whole model."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -14,6 +14,9 @@ from ckptmgr.serialization.plain import Note
 
 Members = dict[str, list[str | None]]
 """By object, a module's keys, or the names of an optimizer's parameters."""
+Names = list[list[str | None]]
+"""The names of an optimizer's parameters, by group."""
+T = TypeVar("T")
 
 _PER_PARAMETER = ("params", "param_names")
 
@@ -37,58 +40,96 @@ def differ(digests: Mapping[int, Mapping[str, bytes]]) -> bool:
 def held_elsewhere(coordinator: Coordinator, registry: Registry) -> dict[str, set[str | None]]:
     """Return, by object, the members that other ranks have and this one does not."""
     with coordinator.phase("compare the stages") as phase:
-        everywhere = phase.reduce(own := members_of(registry), _union)
+        own = members_of(registry)
+        everywhere = phase.reduce(own, _union)
     lacking = {name: each - {*own.get(name, ())} for name, each in everywhere.value.items()}
     return {name: each for name, each in lacking.items() if each or name not in own}
 
 
 def _union(members: Mapping[int, Members]) -> dict[str, set[str | None]]:
     joined: dict[str, set[str | None]] = {}
-    for name, some in (item for each in members.values() for item in each.items()):
-        joined.setdefault(name, set()).update(some)
+    for of_rank in members.values():
+        for name, some in of_rank.items():
+            joined.setdefault(name, set()).update(some)
     return joined
 
 
 def own_part(handler: Handler, saved: Saved, others: Collection[object]) -> Saved:
     """Return a saved object without the members that only `others` have."""
-    value, metadata = saved
-    if not isinstance(value, dict):
+    if not isinstance(saved.value, dict):
         return saved
-    if "names" not in metadata:
-        part = copy.copy(value)
-        for key in value.keys() & others:
-            del part[key]
-        frozen = {k: v for k, v in metadata.get("frozen", {}).items() if k not in others}
-        return Saved(part, {**metadata, "frozen": frozen})
-    homes = {name: at for at, group in enumerate(metadata["names"]) for name in group}
-    last = len(metadata["names"]) - 1
-    picks = [
-        (next((homes[n] for n in group if n in homes), min(at, last)), bool(group))
-        for at, group in enumerate(handler.describe()["names"])
-    ]
-    unclaimed = {homes[name] for name in homes if name not in others} - {at for at, _ in picks}
-    groups, names, dtypes, notes = [], [], [], []
-    for position, (at, has_any) in enumerate([*picks, *((at, True) for at in sorted(unclaimed))]):
-        kept = [i for i, name in enumerate(metadata["names"][at]) if has_any and name not in others]
-        group = value["param_groups"][at]
-        groups.append(
-            {k: [v[i] for i in kept] if k in _PER_PARAMETER else v for k, v in group.items()}
-        )
-        names.append([metadata["names"][at][i] for i in kept])
-        dtypes.append([metadata["dtypes"][at][i] for i in kept])
-        of_group = [note for note in metadata["types"] if note[0][:2] == ("param_groups", at)]
-        notes += _moved(of_group, "param_groups", {at: position})
-    state = {n: value["state"][n] for g in groups for n in g["params"] if n in value["state"]}
-    notes += [note for note in metadata["types"] if note[0][:1] != ("param_groups",)]
-    changes: ObjectMetadata = {"names": names, "dtypes": dtypes, "types": notes}
-    if [at for at, _ in picks] != [*range(last + 1)]:  # the recorded settings are rank 0's
+    if "names" in saved.metadata:
+        return _part_of_optimizer(saved, handler.describe()["names"], others)
+    part = copy.copy(saved.value)
+    for key in part.keys() & others:
+        del part[key]
+    frozen = saved.metadata.get("frozen", {})
+    own_frozen = {key: digest for key, digest in frozen.items() if key not in others}
+    return Saved(part, {**saved.metadata, "frozen": own_frozen})
+
+
+class _Pick(NamedTuple):
+    """A saved parameter group, and the positions of this rank's parameters in it."""
+
+    group: int
+    positions: list[int]
+
+
+def _part_of_optimizer(saved: Saved, live_names: Names, others: Collection[object]) -> Saved:
+    value, metadata = saved
+    picks = _pick_groups(metadata["names"], live_names, others)
+    groups = [_cut_group(value["param_groups"][pick.group], pick.positions) for pick in picks]
+    state = {}
+    for group in groups:
+        for number in group["params"]:
+            if number in value["state"]:
+                state[number] = value["state"][number]
+    changes: ObjectMetadata = {
+        "names": [_at(metadata["names"][pick.group], pick.positions) for pick in picks],
+        "dtypes": [_at(metadata["dtypes"][pick.group], pick.positions) for pick in picks],
+        "types": _renumbered(metadata["types"], picks),
+    }
+    matched = [pick.group for pick in picks[: len(live_names)]]
+    if matched != list(range(len(metadata["names"]))):  # the recorded settings are rank 0's
         changes["settings"] = None
     return Saved({**value, "state": state, "param_groups": groups}, metadata | changes)
 
 
-def _moved(notes: Iterable[Note], under: str, keys: Mapping[Any, object]) -> list[Note]:
-    """Return an optimizer's notes with other keys directly below `under`."""
-    return [
-        ((under, keys[path[1]], *path[2:]) if path[:1] == (under,) and path[1:] else path, *rest)  # type: ignore[misc]
-        for path, *rest in notes
-    ]
+def _pick_groups(saved_names: Names, live_names: Names, others: Collection[object]) -> list[_Pick]:
+    """Pick a saved group for each live one, and then any whose parameters no rank has."""
+    home_of = {name: group for group, names in enumerate(saved_names) for name in names}
+
+    def pick(group: int) -> _Pick:
+        names = saved_names[group]
+        return _Pick(group, [at for at, name in enumerate(names) if name not in others])
+
+    picks = []
+    for position, names in enumerate(live_names):
+        homes = [home_of[name] for name in names if name in home_of]
+        group = homes[0] if homes else min(position, len(saved_names) - 1)
+        picks.append(pick(group) if names else _Pick(group, []))
+    unclaimed = {group for name, group in home_of.items() if name not in others}
+    unclaimed -= {each.group for each in picks}
+    return picks + [pick(group) for group in sorted(unclaimed)]
+
+
+def _cut_group(group: Mapping[str, Any], positions: list[int]) -> dict[str, Any]:
+    part = dict(group)
+    for key in _PER_PARAMETER:
+        if key in group:
+            part[key] = _at(group[key], positions)
+    return part
+
+
+def _at(items: Sequence[T], positions: list[int]) -> list[T]:
+    return [items[position] for position in positions]
+
+
+def _renumbered(notes: list[Note], picks: list[_Pick]) -> list[Note]:
+    """Return an optimizer's notes, with those of each picked group at its new position."""
+    renumbered: list[Note] = []
+    for position, pick in enumerate(picks):
+        for path, kind, detail in notes:
+            if path[:2] == ("param_groups", pick.group):
+                renumbered.append((("param_groups", position, *path[2:]), kind, detail))
+    return renumbered + [note for note in notes if note[0][:1] != ("param_groups",)]

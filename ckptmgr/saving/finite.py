@@ -27,7 +27,8 @@ def check_finite(entry: TensorEntry, piece: memoryview) -> None:
     """Raise `DivergedError` if these bytes of a tensor hold a value that its role rules out."""
     if entry.role <= Role.BUFFER:  # a buffer may hold infinity, as masks do
         return
-    real, allow_inf = entry.dtype.to_real(), entry.role == Role.OPTIMIZER_STATE
+    real = entry.dtype.to_real()
+    allow_inf = entry.role == Role.OPTIMIZER_STATE
     if _diverged(piece, real, allow_inf):
         found = "NaN" if _diverged(piece, real, allow_inf=True) else "infinity"
         raise DivergedError(

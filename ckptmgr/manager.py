@@ -220,6 +220,7 @@ class CheckpointManager:
         )
         self._restore_signals = weakref.finalize(self, signals.restore)
         self._stop_threads = weakref.finalize(self, self._schedule.stop)
+        self._remove_hooks = weakref.finalize(self, self._steps.detach)
         self._resumed_from: CheckpointInfo | None = None
         self._last_save: Request | None = None
         self._closed = False
@@ -514,6 +515,7 @@ class CheckpointManager:
         self._closed = True
         self._stop_threads()
         self._restore_signals()
+        self._remove_hooks()
         if not self._saver.is_busy:
             self._links.close()
         self._staging.release()

@@ -152,6 +152,22 @@ def test_without_an_optimizer_the_weights_show_that_training_went_on(tmp_path):
     assert [path.name for path in tmp_path.glob("*.pth")] == ["checkpoint-after-0.pth"]
 
 
+def test_a_compiled_step_is_seen_and_compiled_once_and_close_removes_the_hooks(tmp_path):
+    model, graphs = torch.nn.Linear(8, 1, bias=False), []
+    optimizer = torch.optim.SGD(model.parameters())
+    model.weight.grad = torch.eye(8)[-1:]
+    step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    manager = CheckpointManager(tmp_path, model=model, optimizer=optimizer)
+    for number in range(4):
+        manager.maybe_save(number)
+        step()
+    manager.finish()
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["checkpoint-after-3.pth"]
+    assert len(graphs) == 1
+    assert not optimizer._optimizer_step_pre_hooks
+    assert not optimizer._optimizer_step_post_hooks
+
+
 def on_a_full_disk(rank, root, mode, async_save):
     """The disk has room only once the litter of a killed save is gone."""
     litter, create = root / f"checkpoint-7.{'0' * 32}.0.shard", local.LocalFolder.create

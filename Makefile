@@ -39,6 +39,7 @@ soak: $(READY) $(VENV)/has-soak minio  ## Run the trials at full length, and on 
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/objects -k all_of_pytorch_optimizer --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deepspeed --timeout=3600 -q
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/integrations/transformers tests/integrations/test_examples.py --timeout=3600 -q
 
 lint: $(READY)  ## Check style, types and the direction of imports
@@ -61,8 +62,9 @@ $(VENV)/has-torch: pyproject.toml
 	touch $@
 
 # Each extra is installed by the first target that needs it. TORCH is named so that it stays.
+# DeepSpeed is told to compile nothing.
 $(VENV)/has-%: $(VENV)/has-torch
-	$(INSTALL) "$(TORCH)" $(PINS) --editable ".[$*]"
+	DS_BUILD_OPS=0 $(INSTALL) "$(TORCH)" $(PINS) --editable ".[$*]"
 	touch $@
 
 # The tests use timm's averages alone, which need no torchvision.

@@ -27,6 +27,7 @@ from ckptmgr.loading.reach import Reach
 from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
+from ckptmgr.objects.deepspeed.progress import Accumulation
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.step_watch import StepWatch
 from ckptmgr.provenance import this_launch
@@ -61,7 +62,8 @@ class CheckpointManager:
     Args:
         directory: The run's folder, as a path or fsspec URL.
         model: A module, or a list or dict of modules. It may be wrapped in DDP, FSDP, tensor
-            parallelism, `torch.compile` or activation checkpointing.
+            parallelism, `torch.compile` or activation checkpointing. A DeepSpeed engine brings its
+            optimizer, scheduler and counts along.
         optimizer: Anything with `state_dict` and `load_state_dict`, or a list or dict of those.
         scheduler: A learning-rate scheduler, in the same forms as `optimizer`.
         scaler: A gradient scaler, in the same forms.
@@ -198,6 +200,7 @@ class CheckpointManager:
         )
         self._originals = Originals(registry)
         self._steps = StepWatch(registry)
+        self._accumulation = Accumulation(registry.engines())
         self._staging = Staging(config, registry, coordinator, folders.history.folder)
         assembler = Assembler(
             registry, coordinator, self._frozen, self._originals, config.check_finite
@@ -282,8 +285,14 @@ class CheckpointManager:
         `n` must rise from one call to the next.
         """
         self._require_open()
-        self._stopping.note_call()
         number = _check_number(n)
+        goes_on = self._accumulation.goes_on()
+        self._accumulation.note()
+        if goes_on and not self._config.ranking.metric:  # a score is for the weights of its call
+            self._schedule.put_off(number, metrics)
+            self._steps.note()
+            return False
+        self._stopping.note_call()
         is_due = self._schedule.is_due(number, metrics)
         self._steps.note()
         if is_due:
@@ -505,6 +514,7 @@ class CheckpointManager:
         if resumed.info is None and self._config.init_from:
             initialize(self._run, self._config.init_from, request.skip)
         self._schedule.start_from(resumed.info.number if resumed.info else None)
+        self._accumulation.note()
         if self._coordinator.size > 1:
             self._originals.note()
         self._staging.warm(may_block=True)

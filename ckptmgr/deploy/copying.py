@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ckptmgr.deploy.errors import failing_as
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_a, is_sharded
+from ckptmgr.objects.deepspeed.parameters import has_slices
 from ckptmgr.objects.fsdp import FLAT
 from ckptmgr.objects.module_tree import all_parameters
 from ckptmgr.objects.wrappers import bare
@@ -35,6 +36,15 @@ def takes_all_ranks(model: object) -> bool:
         return False
     has_fsdp = any(is_a(part, _FSDP1, _FSDP2) for part in model.modules())
     return has_fsdp or any(map(is_sharded, all_parameters(model)))
+
+
+def require_copyable(model: nn.Module) -> None:
+    """Raise if the model's modules would not work apart from the job, whatever their weights."""
+    if has_slices(model):
+        raise CheckpointError(
+            "Cannot export a live model under ZeRO stage 3. Export its checkpoint, with "
+            "`ckptmgr export`, or call load_weights on a model that is built without DeepSpeed."
+        )
 
 
 def unfilled(model: nn.Module) -> list[str]:
@@ -56,6 +66,7 @@ def private_copy(
     """
     if not isinstance(model, nn.Module):
         raise CheckpointError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    require_copyable(model)
     with (
         failing_as(CheckpointError, "Cannot copy the model to export it"),
         _unsharded(model),
@@ -208,7 +219,7 @@ def _holds_function(value: object) -> bool:
 def _is_distributed(hook: object) -> bool:
     hook = getattr(hook, "hook", hook)  # torch wraps those of `load_state_dict`
     function = getattr(hook, "func", hook)
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+    return str(getattr(function, "__module__", "")).startswith(("torch.distributed.", "deepspeed."))
 
 
 def _tidy(attributes: dict[str, Any], memo: dict[int, object]) -> None:

@@ -10,6 +10,7 @@ from ckptmgr.catalog.listing import describe
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.config.policy import Retention, keeps_best, ranking
 from ckptmgr.deploy.artifact import Artifact
+from ckptmgr.deploy.copying import require_copyable
 from ckptmgr.deploy.huggingface.from_checkpoint import processor_files_in
 from ckptmgr.deploy.huggingface.from_model import require_pretrained
 from ckptmgr.deploy.inputs import Inputs
@@ -53,6 +54,7 @@ class Exporter:
                 "keep=Keep(best=1, metric='val_loss')."
             )
         module = self._module()
+        require_copyable(module)
         require(config)
         if "huggingface" in config.formats:
             require_pretrained(module)

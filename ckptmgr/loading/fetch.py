@@ -286,7 +286,9 @@ def _parts(targets: Mapping[LazyTensor, list[torch.Tensor]], rank: int) -> dict[
     parts: dict[int, Part] = {}
     for number, tensors in by_number.items():
         different = {part_of(tensor, rank) for tensor in tensors}
-        if len(different) == 1:
+        if WHOLE in different:
+            parts[number] = WHOLE
+        elif len(different) == 1:
             parts[number] = different.pop()
         else:
             boxes = (shard.box for tensor in tensors for shard in shards_of(tensor))

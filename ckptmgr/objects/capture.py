@@ -85,14 +85,14 @@ class Capture:
         states = []  # kept, since `sharded` goes by id
         for name, handler in handlers.items():
             try:
-                states.append(handler.capture())
+                states.append(handler.take())
             except CheckpointError:
                 raise
             except Exception as error:
                 raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
             sharded_before = len(sharded or ())
-            values[name], notes = to_plain(states[-1], name, sharded)
-            about[name], _ = to_plain(handler.describe(), name)
+            values[name], notes = to_plain(states[-1].value, name, sharded)
+            about[name], _ = to_plain(states[-1].metadata, name)
             about[name]["types"] = notes
             about[name]["settings"] = self._registry.initial_settings[name]
             if len(sharded or ()) > sharded_before:

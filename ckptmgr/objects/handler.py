@@ -1,7 +1,7 @@
 """The interface of a handler, which saves and restores one kind of object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import Notice
 from ckptmgr.objects.containers import can_fill, is_container
+from ckptmgr.objects.deepspeed.engines import Engine
 from ckptmgr.objects.inner_optimizers import inner_optimizers
 from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Action, Load, LoadContext, Turn, When
@@ -31,6 +32,10 @@ class Peers:
     def model(self) -> object:
         """Return the object that was given as `model`, if any."""
         return None
+
+    def engines(self) -> Sequence[Engine]:
+        """Return the DeepSpeed engines among the objects."""
+        return ()
 
     def is_registered(self, value: object) -> bool:
         """Tell whether an object, without its wrappers, has a handler."""
@@ -152,6 +157,10 @@ class Handler(ABC):
     def describe(self) -> ObjectMetadata:
         """Return what `prepare` will want to find in `saved.metadata`."""
         return {}
+
+    def take(self) -> Saved:
+        """Return `capture` and `describe` together. Override it if one pass finds both."""
+        return Saved(self.capture(), self.describe())
 
     def check_resumable(self, captured: Any) -> None:  # noqa: B027
         """Raise `Mismatch` if the next launch would refuse this state. Load and copy nothing."""

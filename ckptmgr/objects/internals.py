@@ -51,6 +51,11 @@ def has_load_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
 
 
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """Return the hooks that run before this one module's forward pass."""
+    return list(module._forward_pre_hooks.values())
+
+
 def key_loader(kind: type[nn.Module]) -> Callable[..., None]:
     """Return the method with which a class loads its own keys, and may convert old ones."""
     return kind._load_from_state_dict

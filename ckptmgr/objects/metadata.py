@@ -18,6 +18,15 @@ Modes = Mapping[str, bool]
 Sample = tuple[torch.Size, list[float]]
 """A tensor's shape, and a few of its values."""
 
+
+class Masters(TypedDict):
+    """A rank's shards of DeepSpeed's master weights, where they do not round to the parameter."""
+
+    layout: tuple[int, bool]
+    offsets: list[tuple[int, ...]]
+    values: list[torch.Tensor]
+
+
 ObjectMetadata = TypedDict(
     "ObjectMetadata",
     {
@@ -33,6 +42,7 @@ ObjectMetadata = TypedDict(
         "constants": Mapping[str, Sample],
         "frozen": Mapping[str, str],
         "huggingface": Mapping[str, Description],
+        "masters": dict[str, Masters],
         # A moving average
         "counters": Mapping[str, object],
         "shadows": list[list[str]] | None,

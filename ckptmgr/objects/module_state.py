@@ -9,6 +9,7 @@ from torch import nn
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import is_sharded
+from ckptmgr.objects.deepspeed.parameters import unsliced
 from ckptmgr.objects.fsdp import unflattened
 from ckptmgr.objects.module_tree import all_modules, named_parameters
 from ckptmgr.objects.overrides import accepts, overrides, standing_in
@@ -21,7 +22,7 @@ StateDict = dict[str, object]
 @contextmanager
 def opened(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the bare model, with each sharded parameter in its own place."""
-    with unflattened(module), bare(module) as root:
+    with unflattened(module), unsliced(module), bare(module) as root:
         yield root
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from ckptmgr.data.elastic import ElasticLoader
-from ckptmgr.distributed import is_distributed
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.index.paths import KeyPath, show_path
-from ckptmgr.logs import Notice, warn
+from ckptmgr.logs import Notice
 from ckptmgr.objects.args import record_args
-from ckptmgr.objects.deepspeed import check_engines
+from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.deepspeed.registering import find_engines, missing_parts
 from ckptmgr.objects.handler import Handler, Peers, Registration
 from ckptmgr.objects.handlers import HANDLERS
 from ckptmgr.objects.handlers.containers import ContainerHandler
@@ -74,24 +74,26 @@ class Registry(Peers):
         self._inventory: Inventory | None = None
         self._has_begun = False
         self._has_checked_a_save = False
+        self._engines = find_engines([keywords, state])
 
         for keyword, value in keywords.items():
             if value is not None:
                 given = _as_one_module(value) if keyword == "model" else value
                 self._add(Registration(keyword, given, keyword, self._peers))
         self._add_each("state", state)
+        self._add_parts_of_engines()
         self._add_each("rank_state", rank_state)
         streams = Registration(RNG, None, "rank_state", self._peers)
         self.per_rank[RNG] = GlobalStreamsHandler(streams)
 
         if args is not None:
             record_args(args)  # refuse them now, not at the first save
-        for notice in check_engines(self.objects):
-            if not is_distributed() or torch.distributed.get_rank() == 0:
-                warn(*notice)
 
     def model(self) -> object:
         return self.objects.get("model")
+
+    def engines(self) -> Sequence[Engine]:
+        return list(self._engines.values())
 
     def is_registered(self, value: object) -> bool:
         return self._registered_ids[id(value)] > 0
@@ -182,6 +184,13 @@ class Registry(Peers):
                     f"is none of {join_truncated(sorted(RESERVED), len(RESERVED))}."
                 )
             self._add(Registration(name, value, keyword, self._peers))
+
+    def _add_parts_of_engines(self) -> None:
+        for holder, engine in self._engines.items():
+            for name, value, keyword in missing_parts(holder, engine, self.is_registered):
+                is_taken = name in self.objects or name in self._containers
+                free_name = f"engine_{name}" if is_taken else name
+                self._add(Registration(free_name, value, keyword, self._peers))
 
     def _add(self, registration: Registration) -> None:
         handler = _handler_for(registration)

@@ -23,6 +23,8 @@ _WRAPPED_ATTRIBUTE = {
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
         "_checkpoint_wrapped_module"
     ),
+    "deepspeed.runtime.engine.DeepSpeedEngine": "module",
+    "deepspeed.runtime.base_optimizer.DeepSpeedOptimizer": "optimizer",
     "accelerate.optimizer.AcceleratedOptimizer": "optimizer",
     "accelerate.scheduler.AcceleratedScheduler": "scheduler",
 }

@@ -46,19 +46,25 @@ class Schedule:
         self._alarm: Alarm | None = None
         self._has_started = False
         self._resumed = -1
+        self._last_decided: int | None = None
+        """The N before some calls that were put off."""
         self.latest: Request | None = None
         """The last call since the last resume."""
 
     def start_from(self, number: int | None) -> None:
         """Note a resume or restart."""
         self.latest = None
+        self._last_decided = None
         self._resumed = -1 if number is None else number
+
+    def put_off(self, number: int, metrics: Mapping[str, object] | None) -> None:
+        """Note that N=`number` is finished, and leave any save that is due to the next call."""
+        self._last_decided = self._note(number, metrics)
 
     def is_due(self, number: int, metrics: Mapping[str, object] | None) -> bool:
         """Note that N=`number` is finished, and tell whether to save it."""
-        previous = self._previous(number)
-        # Copied but not converted: reading a GPU tensor would stall every step.
-        self.latest = Request(number, dict(metrics) if isinstance(metrics, dict) else metrics)
+        previous = self._note(number, metrics)
+        self._last_decided = None
         reaches_count = policy.reaches_multiple(self._every.count, previous, number)
         if self._has_started:
             is_urgent = self._alarm_rings()  # every rank's alarm must count every call
@@ -76,6 +82,13 @@ class Schedule:
         """Stop watching for the other ranks."""
         if self._alarm is not None:
             self._alarm.stop()
+
+    def _note(self, number: int, metrics: Mapping[str, object] | None) -> int:
+        """Remember a call, and return the last N that was decided on."""
+        previous = self._previous(number)
+        # Copied but not converted: reading a GPU tensor would stall every step.
+        self.latest = Request(number, dict(metrics) if isinstance(metrics, dict) else metrics)
+        return previous if self._last_decided is None else self._last_decided
 
     def _previous(self, number: int) -> int:
         """Return the N that this one follows."""

@@ -20,7 +20,7 @@ from ckptmgr.index.shards import is_sharded
 from ckptmgr.loading.fetch import Access, Check, gain_access
 from ckptmgr.loading.misfits import Misfits
 from ckptmgr.loading.restore import Restore
-from ckptmgr.objects.handlers.modules import ModuleHandler
+from ckptmgr.objects.handlers.deepspeed_engines import module_handler
 from ckptmgr.objects.internals import with_versions
 from ckptmgr.objects.metadata import LOCAL, Saved
 from ckptmgr.objects.module_state import live_state
@@ -71,7 +71,7 @@ def warm_start(
         restore = Restore(
             coordinator=coordinator,
             links=links,
-            handlers={name: ModuleHandler.of(m, name) for name, m in destination.modules.items()},
+            handlers={name: module_handler(m, name) for name, m in destination.modules.items()},
             location=offered.location,
             refusal=partial(_refusal, offered.location),
             device=destination.device,

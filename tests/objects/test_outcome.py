@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 from torch.optim.lr_scheduler import StepLR
 
-from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError, load_weights
+from ckptmgr import CheckpointManager, ElasticLoader, MismatchError, load_weights
 from ckptmgr.testing import assert_exact_resume
 from tests.distributed.launch import launch
 from tests.helpers import Training, codes, one_read, warned
@@ -280,41 +280,6 @@ def test_a_gan_that_toggles_requires_grad_is_silent(tmp_path, caplog, rests_froz
 
     assert_goes_on_exactly(tmp_path, build)
     assert not caplog.text
-
-
-class DeepSpeedEngine(nn.Module):
-    """With the names of DeepSpeed's classes and attributes, which are all that is looked at."""
-
-    def __init__(self, wrap=lambda optimizer: optimizer):
-        super().__init__()
-        self.module = net()
-        self.client_optimizer = optim.Adam(self.module.parameters())
-        self.optimizer = wrap(self.client_optimizer)
-
-
-class ZeROOptimizer:
-    state_dict = load_state_dict = dict
-
-    def __init__(self, optimizer):
-        self.optimizer = optimizer
-
-
-def test_a_deepspeed_engine_draws_a_warning_at_once(tmp_path, caplog):
-    CheckpointManager(tmp_path, model=DeepSpeedEngine(ZeROOptimizer))
-    assert "deepspeed-engine" in codes(caplog)
-
-
-@pytest.mark.parametrize("attribute", ["optimizer", "client_optimizer"])
-def test_an_optimizer_that_deepspeed_has_partitioned_is_refused(tmp_path, attribute):
-    engine = DeepSpeedEngine(ZeROOptimizer)
-    with pytest.raises(CheckpointError, match="DeepSpeed has partitioned optimizer"):
-        CheckpointManager(tmp_path, model=engine, optimizer=getattr(engine, attribute))
-
-
-def test_parameters_that_deepspeed_has_partitioned_are_refused(tmp_path):
-    (engine := DeepSpeedEngine()).module[0].weight.ds_tensor = torch.ones(1)
-    with pytest.raises(CheckpointError, match="DeepSpeed has partitioned model"):
-        CheckpointManager(tmp_path, model=engine.module)
 
 
 def test_nothing_relies_on_the_default_device(tmp_path):

@@ -89,8 +89,6 @@ def _parameters(name: str) -> list[str] | None:
 
 def _reason_to_refuse(trainer: Trainer) -> str | None:
     args = trainer.args
-    if trainer.is_deepspeed_enabled:
-        return "DeepSpeed keeps state that only it can save. Use FSDP, or go without manage"
     if args.device.type == "xla":
         return "XLA devices need Trainer's own way to save. Go without manage"
     if args.push_to_hub and args.hub_strategy != "end":

@@ -8,20 +8,21 @@ from typing import Any, NamedTuple, TypeVar, cast
 from uuid import uuid4
 
 from accelerate.utils import broadcast_object_list, gather_object
-from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from ckptmgr.catalog import CheckpointInfo, names
 from ckptmgr.config.manager import read_config
 from ckptmgr.config.policy import Every
 from ckptmgr.errors import CheckpointError, ConflictError, WorldSizeError
+from ckptmgr.index.shards import is_sharded
 from ckptmgr.integrations.transformers.base_model import keys_outside_base
 from ckptmgr.integrations.transformers.processor import processor_files
 from ckptmgr.integrations.transformers.progress import Progress, RankProgress
 from ckptmgr.loading.request import ResumeSource
 from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.objects.module_state import own_state
+from ckptmgr.objects.fsdp import is_trainable
+from ckptmgr.objects.module_state import bare_parameters
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, open_folder, open_parent, options_for
 from ckptmgr.weights import load_weights
@@ -149,9 +150,9 @@ class TrainerManager(CheckpointManager):
         model = self._trainer.model_wrapped
         # One rank alone cannot check the sharded parameters that `skip_frozen` has left out.
         frozen = [
-            glob.escape(key.replace("_orig_mod.", ""))
-            for key, value in own_state(model).items()
-            if isinstance(value, DTensor) and not value.requires_grad
+            glob.escape(key)
+            for key, parameter in bare_parameters(model)
+            if is_sharded(parameter) and not is_trainable(parameter)
         ]
         options = self._options_for(location)
         load_weights(model, location, ignore_missing=frozen, storage_options=options)

@@ -2,6 +2,8 @@
 
 from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.handlers.averages import AverageHandler, ShadowsHandler
+from ckptmgr.objects.handlers.deepspeed_engines import EngineModuleHandler, ProgressHandler
+from ckptmgr.objects.handlers.deepspeed_optimizers import FlatOptimizerHandler
 from ckptmgr.objects.handlers.generators import GeneratorHandler
 from ckptmgr.objects.handlers.loaders import LoaderHandler
 from ckptmgr.objects.handlers.modules import ModuleHandler
@@ -12,7 +14,10 @@ from ckptmgr.objects.handlers.stateful import ScalerHandler, StatefulHandler
 
 HANDLERS: list[type[Handler]] = [
     AverageHandler,
+    EngineModuleHandler,
     ModuleHandler,
+    ProgressHandler,
+    FlatOptimizerHandler,
     ShardedOptimizerHandler,
     CustomOptimizerHandler,
     OptimizerHandler,

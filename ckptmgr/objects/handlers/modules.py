@@ -15,6 +15,7 @@ from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import copy_into, is_sharded
 from ckptmgr.logs import Notice
 from ckptmgr.objects import module_loads
+from ckptmgr.objects.deepspeed.parameters import whole_shape
 from ckptmgr.objects.fsdp import drop_gathered, is_managed
 from ckptmgr.objects.handler import Handler, Registration
 from ckptmgr.objects.huggingface import Descriptions
@@ -246,7 +247,7 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
         unsaved = unsaved_names(part)
         for name, tensor in own_tensors(part):
             if name not in unsaved:
-                shapes[prefix + name] = None if is_lazy(tensor) else tensor.shape
+                shapes[prefix + name] = None if is_lazy(tensor) else whole_shape(tensor)
     return shapes
 
 

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
 from ckptmgr.logs import Notice
+from ckptmgr.objects.frozen_members import with_frozen_as_in
+from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handler import Handler, Registration, dense_sizes
 from ckptmgr.objects.inner_optimizers import (
     copies_kept,
@@ -175,10 +177,16 @@ class OptimizerHandler(Handler):
 
     def _state_keys(self, saved: Saved) -> Iterator[tuple[Member, object]]:
         """Yield each parameter with the key of its state in `saved`."""
+        saved = self._with_frozen_as_here(saved)
         for index, (members, positions) in enumerate(self._match_groups(saved)):
             keys = saved.value["param_groups"][index]["params"]
             for member, position in zip(members, positions, strict=True):
                 yield member, keys[position]
+
+    def _with_frozen_as_here(self, saved: Saved) -> Saved:
+        parameters = self.peers.inventory().parameters
+        frozen = {name for name, tensor in parameters if not is_trainable(tensor)}
+        return with_frozen_as_in(self._groups(), saved, frozen) if frozen else saved
 
     def _match_groups(self, saved: Saved) -> list[_MatchedGroup]:
         value, metadata = saved
@@ -205,6 +213,7 @@ class OptimizerHandler(Handler):
         return matched
 
     def _match(self, saved: Saved, reshaped: Collection[int]) -> Matched:
+        saved = self._with_frozen_as_here(saved)
         matched_groups = self._match_groups(saved)
         groups = own_copy(saved.value["param_groups"], self.optimizer.param_groups)
         value = revive({**saved.value, "param_groups": groups}, saved.metadata.get("types", []))

@@ -17,7 +17,15 @@ from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import check_stock_class
 from ckptmgr.objects.wrappers import unwrap
 
-_PROGRESS = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i"}
+_PROGRESS = {
+    "last_epoch",
+    "best",
+    "num_bad_epochs",
+    "cooldown_counter",
+    "T_cur",
+    "T_i",
+    "last_batch_iteration",
+}
 _VARY_WITH_TORCH = {"default_min_lr", "verbose"}
 
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ckptmgr.objects.fsdp import unflattened
 from ckptmgr.objects.huggingface.adapters import describe_adapter, has_adapter
 from ckptmgr.objects.huggingface.models import describe_model, library_of
 from ckptmgr.objects.huggingface.records import Description
 from ckptmgr.objects.internals import own_children
+from ckptmgr.objects.module_state import opened
 from ckptmgr.objects.module_tree import all_parameters
-from ckptmgr.objects.wrappers import bare, unwrap
+from ckptmgr.objects.wrappers import unwrap
 from ckptmgr.secrets import mask_text
 
 __all__ = ["Description", "Descriptions", "describe", "is_pretrained"]
@@ -62,7 +62,7 @@ class Descriptions:
             return {}
         stamp = {prefix: _stamp(model) for prefix, model in models.items()}
         if self._cached.stamp != stamp:
-            with unflattened(module), bare(module):
+            with opened(module):
                 found = {prefix: _try_to_describe(model) for prefix, model in models.items()}
             self._cached = _Cached(stamp, found)
         return self._cached.descriptions

@@ -156,13 +156,6 @@ def test_pushing_at_the_end_alone_is_allowed(tmp_path):
     assert manage(trainer).checkpoints() == []
 
 
-def test_deepspeed_is_refused(tmp_path):
-    trainer = trainer_for(tmp_path)
-    trainer.is_deepspeed_enabled = True
-    with pytest.raises(CheckpointError, match="DeepSpeed"):
-        manage(trainer)
-
-
 @pytest.mark.parametrize(
     ("policy", "message"),
     [

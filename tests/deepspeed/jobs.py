@@ -139,6 +139,8 @@ def local_state(engine):
     optimizer = engine.optimizer.state_dict()
     if "loss_scaler" in optimizer:
         optimizer["loss_scaler"] = vars(optimizer["loss_scaler"])
+    if not optimizer.get("dynamic_loss_scale"):
+        optimizer.pop("cur_iter", None)  # stage 0 counts it even where nothing reads it
     counts = engine.global_steps, engine.global_samples, engine.micro_steps, engine.skipped_steps
     return {
         "parameters": [each.detach() for each in parameters],

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ckptmgr.index.shards import is_a
+from ckptmgr.objects.deepspeed.parameters import is_sliced
 from ckptmgr.objects.huggingface.adapters import embedding_layers, has_adapter, may_be_resized
 from ckptmgr.objects.internals import change_count, own_parameters
 from ckptmgr.objects.module_tree import all_parameters, named_parameters
@@ -45,10 +46,15 @@ def _from_transformers(root: nn.Module) -> set[int]:
     """
     loaded = [parameter for parameter in all_parameters(root) if getattr(parameter, _MARK, False)]
     if loaded:
-        return {id(parameter) for parameter in loaded if change_count(parameter) == 0}
+        return {id(parameter) for parameter in loaded if _is_as_loaded(parameter)}
     built = [module for module in root.modules() if vars(module).get(_MARK)]
     owners = built or root.modules()
     return {id(parameter) for owner in owners for parameter in own_parameters(owner).values()}
+
+
+def _is_as_loaded(parameter: torch.Tensor) -> bool:
+    # Under ZeRO-3, transformers copies into a parameter, where it would otherwise replace it.
+    return change_count(parameter) <= (1 if is_sliced(parameter) else 0)
 
 
 def _touched_by_peft(root: nn.Module) -> Iterator[torch.Tensor]:

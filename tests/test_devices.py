@@ -1,8 +1,10 @@
-"""The device path, on a simulated device."""
+"""CUDA's queued copies, events and several GPUs, all of them simulated."""
 
 import copy
-from contextlib import nullcontext
+import threading
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +16,9 @@ import ckptmgr
 from benchmarks import gpu
 from ckptmgr import CheckpointManager, devices
 from ckptmgr.loading import fetch
-from ckptmgr.objects import digests
+from ckptmgr.objects import random_streams
 from ckptmgr.storage import local
+from ckptmgr.threads import run_parallel
 from tests.distributed.launch import MODES, launch
 from tests.fake_device import FakeDevice
 from tests.helpers import assert_same
@@ -27,7 +30,6 @@ BYTES = 4 * (64 * 1024 + 64 * 512)
 def small_chunks(patch):
     patch(local.LocalFolder, "chunk_size", lambda self, size: CHUNK)
     patch(devices, "_STAGE_BYTES", CHUNK)
-    patch(digests, "_CHUNK_BYTES", CHUNK)
     patch(fetch, "is_distributed", lambda: True)  # as a GPU does, this makes a resume plan
 
 
@@ -94,10 +96,10 @@ def test_a_resume_copies_each_byte_once_through_two_pinned_buffers(tmp_path):
 
 
 @pytest.mark.parametrize("skip_frozen", [True, "all"])
-def test_a_frozen_base_is_copied_once_and_resumes_on_the_host(tmp_path, skip_frozen):
+def test_a_frozen_base_is_not_copied_and_resumes_on_the_host(tmp_path, skip_frozen):
     counts = save_frozen(tmp_path, skip_frozen=skip_frozen)
-    assert counts["to host"] == BYTES + 2048  # the one that changed is stored too
-    assert counts["waits"] == BYTES // CHUNK + 1
+    assert counts["to host"] == 2048  # the one that changed
+    assert counts["waits"] == 1
     assert CheckpointManager(tmp_path, model=weights()).resume() == 1
 
 
@@ -111,7 +113,7 @@ def test_another_accelerator_gets_plain_copies(tmp_path, scenario):
     [
         *[(save, waiter) for waiter in ("_survey", "complete")],
         *[(resume, waiter) for waiter in ("fill_live_tensors", "_stage", "running")],
-        *[(save_frozen, waiter) for waiter in ("_tasks", "feed")],
+        (save_frozen, "_sums"),
     ],
 )
 def test_no_wait_can_be_removed(tmp_path, scenario, waiter):
@@ -128,6 +130,52 @@ def test_a_pinned_buffer_is_not_reused_before_a_mark_that_nobody_has_waited_for(
             wait = uploads.mark()
         wait()
     assert_same(targets, sources)
+
+
+def test_an_event_is_waited_for_and_destroyed_with_its_own_gpu_current(monkeypatch):
+    """Either makes a context on the thread's current GPU, which is 0 on a new thread."""
+    thread, contexts = threading.local(), []
+
+    class Event:
+        def synchronize(self):
+            contexts.append(getattr(thread, "index", 0))
+
+        __del__ = synchronize
+
+    @contextmanager
+    def device_index(index):
+        thread.index = index
+        yield
+        del thread.index
+
+    stream = SimpleNamespace(record_event=Event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.accelerator, "device_index", device_index)
+    marks = [devices.backend.mark(torch.device("cuda", 3)) for _ in range(2)]
+    run_parallel([lambda: marks.pop()(), marks.pop], workers=2)
+    assert contexts == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("is_distributed", "current", "expected"),
+    [
+        (True, None, [7, 7, 7]),
+        (False, None, [8, 7, 9]),
+        (False, 0, [8, 7, 9]),
+        (False, 2, [8, 9, 7]),
+    ],
+)
+def test_which_gpu_gets_which_stream_before_the_model_moves(
+    monkeypatch, is_distributed, current, expected
+):
+    gpus, given = [torch.device("cuda", index) for index in range(3)], {}
+    monkeypatch.setattr(devices, "all_of_kind", lambda kind: gpus)
+    monkeypatch.setattr(devices, "random_state", lambda device: [8, 7, 9][device.index])
+    monkeypatch.setattr(devices, "set_random_state", given.__setitem__)
+    monkeypatch.setattr(random_streams, "is_distributed", lambda: is_distributed)
+    saved = random_streams.get_streams(gpus[1])
+    random_streams.set_streams_before_the_move(saved, None if current is None else gpus[current])
+    assert [given[device] for device in gpus] == expected
 
 
 def test_views_of_device_memory_are_saved_as_they_read(tmp_path):
@@ -174,8 +222,8 @@ def on_two_ranks(rank, root):
 def test_the_ranks_together_copy_each_byte_once(tmp_path):
     first, second = launch(on_two_ranks, tmp_path)
     moved = {name: (first[name]["to host"], second[name]["to host"]) for name in first}
-    assert moved.pop("frozen replicas") == (4 * CHUNK, 2 * CHUNK)
-    assert moved == dict.fromkeys([*MODES, "frozen shards"], (4 * CHUNK, 4 * CHUNK))
+    assert moved.pop("frozen replicas") == moved.pop("frozen shards") == (0, 0)
+    assert moved == dict.fromkeys(MODES, (4 * CHUNK, 4 * CHUNK))
     assert [counts["sharded"]["waits"] for counts in (first, second)] == [5, 5]
     assert first["main"]["pinned"] == 0  # the last save's pool serves
     assert second["sharded"]["pinned"] == 0

@@ -5,6 +5,7 @@ import shutil
 from collections import deque
 
 import numpy as np
+import pytest
 import torch
 from torch.optim.swa_utils import AveragedModel
 
@@ -74,3 +75,15 @@ def resume_experts(rank):
 
 def test_a_format_2_checkpoint_gives_each_rank_its_own_expert():
     assert launch(resume_experts) == [(4, [[0, 0]], [[1, 1]]), (4, [[9, 9]], [[2, 2]])]
+
+
+@pytest.mark.parametrize("number", [0, 1], ids=["True", "all"])
+def test_the_hashes_of_a_frozen_base_still_verify(number):
+    model = torch.nn.Linear(3, 2)
+    model.weight.data.copy_(torch.arange(-2.0, 4.0).view(2, 3))
+    manager = ckptmgr.CheckpointManager(GOLDEN / "format-1/frozen", model=model)
+    manager.resume(number)
+    assert model.bias.tolist() == [7, 8]
+    model.weight.data[1, 2] += 1
+    with pytest.raises(ckptmgr.MismatchError, match="another base model"):
+        manager.resume(number)

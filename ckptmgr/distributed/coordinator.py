@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from ckptmgr import devices
 from ckptmgr.config.manager import DEFAULT_TIMEOUT_S
 from ckptmgr.distributed import hosts
 from ckptmgr.distributed.channel import Channel
@@ -276,7 +277,11 @@ def _reporting(call: str) -> Iterator[None]:
     """Turn any other exception into a `CheckpointError`, which can travel to the other ranks."""
     try:
         yield
-    except CheckpointError:
-        raise
     except Exception as error:
+        shortage = devices.out_of_memory_in(error)
+        if shortage is not None and not isinstance(error, devices.DeviceMemoryError):
+            text = f"{call} ran out of memory on the device: {shortage}"
+            raise devices.DeviceMemoryError(text) from error
+        if isinstance(error, CheckpointError):
+            raise
         raise CheckpointError(f"{call} failed: {error!r}") from error

@@ -118,8 +118,7 @@ class Exchange:
         """Take one step. On return, the copies into the targets have been added to `copies`."""
         rank = self._coordinator.rank
         if self._job is not None:
-            self._stop_if_any_has_failed()
-            self._use_job_group(step, sources, targets)
+            self._use_job_group(self._job, step, sources, targets)
         if self._links is not None:
             self._use_links(self._links, step, sources, targets)
             if self._job is None:
@@ -147,7 +146,6 @@ class Exchange:
         """Start each turn while the last is on its way, so that no link waits for a copy."""
         in_flight: deque[_InFlight] = deque()
         nbytes = 0
-        host = torch.device("cpu")
 
         def land_oldest() -> int:
             self._require(self._links_waiter.collect())
@@ -157,12 +155,12 @@ class Exchange:
             return oldest.nbytes
 
         for sent, received in steps.turns(step, self._coordinator.rank, self._coordinator.size):
-            outgoing = _parcel_for(sent, host)
+            outgoing = _parcel_for(sent)
             if sent is not None and outgoing is not None:
                 self._pack(sent, outgoing.data, sources)
             while nbytes > steps.BUCKET_BYTES:
                 nbytes -= land_oldest()
-            incoming = _parcel_for(received, host)
+            incoming = _parcel_for(received)
             with self._carrying():
                 self._links_waiter.submit(links.start(outgoing, incoming))
             size = max(bucket.nbytes for bucket in (sent, received) if bucket)
@@ -193,31 +191,41 @@ class Exchange:
                 self._unpack(bucket, data, targets)
             outgoing = None if following == source else Parcel(following, data)
 
-    def _use_job_group(self, step: Step, sources: Lookup, targets: Lookup) -> None:
+    def _use_job_group(self, job: JobGroup, step: Step, sources: Lookup, targets: Lookup) -> None:
         """Make the step's collectives. Any error of this rank's own is held until they are over."""
-        job = self._job
-        assert job is not None
         rank = self._coordinator.rank
-        errors: list[Exception] = []
-        for source, slots in sorted(step.broadcasts.items()):
-            for bucket in steps.buckets(source, slots, steps.STEP_BYTES):
-                data = torch.empty(bucket.nbytes, dtype=torch.uint8, device=job.device)
-                if source == rank:
-                    errors += self._pack_or_blank(bucket, data, sources)
-                self._on_job_group(partial(job.start_broadcast, source, data))
-                if source != rank:
-                    with _holding(errors):
-                        self._unpack(bucket, data, targets)
+        broadcasts = [
+            bucket
+            for source, slots in sorted(step.broadcasts.items())
+            for bucket in steps.buckets(source, slots, steps.STEP_BYTES)
+        ]
+        turns = []
         if self._links is None:
-            for sent, received in steps.turns(step, rank, self._coordinator.size):
-                outgoing = _parcel_for(sent, job.device)
-                incoming = _parcel_for(received, job.device)
-                if sent is not None and outgoing is not None:
-                    errors += self._pack_or_blank(sent, outgoing.data, sources)
-                self._on_job_group(partial(job.start, outgoing, incoming))
-                if received is not None and incoming is not None:
-                    with _holding(errors):
-                        self._unpack(received, incoming.data, targets)
+            turns = list(steps.turns(step, rank, self._coordinator.size))
+        # All the memory is taken before the ranks agree to go on, since none can leave after that.
+        sizes = [_size_of(bucket) for bucket in broadcasts]
+        sizes += [_size_of(sent) + _size_of(received) for sent, received in turns]
+        buffer = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=job.device)
+        self._stop_if_any_has_failed()
+
+        errors: list[Exception] = []
+        for bucket in broadcasts:
+            data = buffer[: bucket.nbytes]
+            if bucket.peer == rank:
+                errors += self._pack_or_blank(bucket, data, sources)
+            self._on_job_group(partial(job.start_broadcast, bucket.peer, data))
+            if bucket.peer != rank:
+                with _holding(errors):
+                    self._unpack(bucket, data, targets)
+        for sent, received in turns:
+            outgoing = _parcel_for(sent, buffer)
+            incoming = _parcel_for(received, buffer[_size_of(sent) :])
+            if sent is not None and outgoing is not None:
+                errors += self._pack_or_blank(sent, outgoing.data, sources)
+            self._on_job_group(partial(job.start, outgoing, incoming))
+            if received is not None and incoming is not None:
+                with _holding(errors):
+                    self._unpack(received, incoming.data, targets)
         if errors:
             raise errors[0]
 
@@ -254,7 +262,7 @@ class Exchange:
     def _has_any_failed(self, has_failed: bool) -> bool:
         job = self._job
         assert job is not None
-        flag = torch.tensor(int(has_failed), device=job.device)
+        flag = job.flag.fill_(has_failed)
         self._on_job_group(partial(job.start_maximum, flag))
         return bool(flag.item())
 
@@ -313,10 +321,17 @@ def _raise_for_losses(losses: dict[int, list[str]]) -> None:
         )
 
 
-def _parcel_for(bucket: Bucket | None, device: torch.device) -> Parcel | None:
+def _size_of(bucket: Bucket | None) -> int:
+    return 0 if bucket is None else bucket.nbytes
+
+
+def _parcel_for(bucket: Bucket | None, buffer: torch.Tensor | None = None) -> Parcel | None:
+    """Return room for a bucket at the start of `buffer`, or else in new host memory."""
     if bucket is None:
         return None
-    return Parcel(bucket.peer, torch.empty(bucket.nbytes, dtype=torch.uint8, device=device))
+    if buffer is None:
+        buffer = torch.empty(bucket.nbytes, dtype=torch.uint8, device="cpu")
+    return Parcel(bucket.peer, buffer[: bucket.nbytes])
 
 
 def _packed(data: torch.Tensor, offset: int, slot: Slot) -> Shard:

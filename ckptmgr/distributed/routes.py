@@ -162,6 +162,8 @@ class JobGroup:
         self.needs_relay = needs_relay(self._group)
         if self.needs_relay:
             self.device = relay_device(self._group, device)
+        self.flag = torch.zeros((), dtype=torch.int64, device=self.device)
+        """For saying that a rank has failed, which it must be able to do with no memory left."""
 
     def start(self, sent: Parcel | None, received: Parcel | None) -> Task:
         """Start to send and to receive. Return a function that blocks until both are done."""
@@ -170,7 +172,8 @@ class JobGroup:
             if parcel is not None:
                 peer = dist.get_global_rank(self._group, parcel.peer)
                 operations.append(dist.P2POp(call, parcel.data, peer, self._group))
-        return self._waiting(dist.batch_isend_irecv(operations))
+        with devices.as_current(self.device):  # NCCL's sends go by the current GPU
+            return self._waiting(dist.batch_isend_irecv(operations))
 
     def start_broadcast(self, source: int, data: torch.Tensor) -> Task:
         """Start to send every rank the `data` of `source`."""

@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from ckptmgr.distributed.coordinator import Phase, Result
+from ckptmgr.frozen.hashes import Hasher, Sums, join
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.shards import is_sharded
-from ckptmgr.objects import digests
 from ckptmgr.objects.capture import Capture
-from ckptmgr.objects.digests import Hashes
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.module_state import bare_parameters, live_state
 from ckptmgr.objects.registry import Registry
@@ -32,8 +31,8 @@ _States = Mapping[str, Mapping[str, object]]
 class _Baseline(NamedTuple):
     """The frozen parameters as the script built them."""
 
-    digests: dict[Key, str]
-    """The digest that each tensor must still have in order to be left out."""
+    hashes: dict[Key, str]
+    """The hash that each tensor must still have in order to be left out."""
     changed: set[Key]
     """The tensors that differed from the start, as an average's copy of a frozen weight may."""
     excused: set[tuple[Key, Box]]
@@ -43,9 +42,9 @@ class _Baseline(NamedTuple):
 class _Report(NamedTuple):
     """What one rank tells rank 0 for the baseline."""
 
-    hashes: dict[Key, Hashes]
+    sums: dict[Key, Sums]
     sources: dict[str, str]
-    """For each module, the one whose digests its tensors must have. An average has the model's."""
+    """For each module, the one whose hashes its tensors must have. An average has the model's."""
 
 
 class Survey(NamedTuple):
@@ -63,7 +62,7 @@ def may_leave_out(skip_frozen: SkipFrozen, parameter: torch.Tensor) -> bool:
 
 
 class FrozenBase:
-    """Tracks the digests of the frozen parameters, within phases that a call has anyway.
+    """Tracks the hashes of the frozen parameters, within phases that a call has anyway.
 
     The first time, every rank hashes all that it holds, which shows which tensors are replicas.
     From then on, a save hashes each replica on only one rank. A parameter that has changed is
@@ -80,6 +79,8 @@ class FrozenBase:
         self._registry = registry
         self._skip_frozen = skip_frozen
         self._always_stored = always_stored
+        self.hasher = Hasher()
+        """It knows the base already, so a resume checks that with it too."""
         self._baseline: _Baseline | None = None
         self._unchanged: dict[str, dict[str, str]] = {}
 
@@ -100,19 +101,19 @@ class FrozenBase:
         if baseline is None:
             return self._first_survey(phase, states)
         tensors = {
-            (name, key): states[name].get(key) for name, key in baseline.digests if name in states
+            (name, key): states[name].get(key) for name, key in baseline.hashes if name in states
         }
-        hashes = digests.measure(tensors, self._skip_frozen == "all", baseline.excused)
-        own = {key: each for key, each in hashes.items() if each.boxes}
-        return Survey(changed=phase.reduce(own, partial(_changed, baseline.digests)))
+        measured = self._measure(tensors, baseline.excused)
+        own = {key: sums for key, sums in measured.items() if sums.boxes}
+        return Survey(changed=phase.reduce(own, partial(_changed, baseline.hashes)))
 
     def record(self, survey: Survey) -> bool:
         """Keep what a survey found. Tell whether other tensors are now to be left out."""
         if survey.baseline is not None:
             self._baseline = survey.baseline.value
-            unchanged = _by_module(self._baseline.digests, self._baseline.changed)
+            unchanged = _by_module(self._baseline.hashes, self._baseline.changed)
         elif survey.changed is not None and self._baseline is not None:
-            unchanged = _by_module(self._baseline.digests, survey.changed.value)
+            unchanged = _by_module(self._baseline.hashes, survey.changed.value)
         else:
             return False
         is_new = unchanged != self._unchanged
@@ -120,11 +121,11 @@ class FrozenBase:
         return is_new
 
     def leave_out(self, capture: Capture) -> None:
-        """Have a capture hold digests in place of what the last survey found unchanged."""
+        """Have a capture hold hashes in place of what the last survey found unchanged."""
         for name in capture.modules:
             state = capture.whole[name]
             unchanged = self._unchanged.get(name, {})
-            left_out = {key: digest for key, digest in unchanged.items() if key in state}
+            left_out = {key: value for key, value in unchanged.items() if key in state}
             capture.about[name].pop("frozen", None)
             if left_out:
                 capture.about[name]["frozen"] = left_out
@@ -150,8 +151,17 @@ class FrozenBase:
         for name, source in sources.items():
             for key in frozen_keys.get(source, ()):
                 tensors[name, key] = states[name].get(key)
-        hashes = digests.measure(tensors, self._skip_frozen == "all")
-        return Survey(baseline=phase.scatter(_Report(hashes, sources), _baselines))
+        report = _Report(self._measure(tensors), sources)
+        baselines = partial(_baselines, is_rank_0s=self._skip_frozen != "all")
+        return Survey(baseline=phase.scatter(report, baselines))
+
+    def _measure(
+        self, tensors: Mapping[Key, object], excused: Collection[tuple[Key, Box]] = ()
+    ) -> dict[Key, Sums]:
+        if self._skip_frozen != "all":
+            tensors = {key: tensor for key, tensor in tensors.items() if not is_sharded(tensor)}
+        self.hasher.forget_unused()
+        return self.hasher.measure(tensors, excused)
 
 
 def _frozen_keys(module: nn.Module) -> list[str]:
@@ -162,57 +172,58 @@ def _frozen_keys(module: nn.Module) -> list[str]:
 
 def _by_module(expected: Mapping[Key, str], changed: set[Key]) -> dict[str, dict[str, str]]:
     unchanged: dict[str, dict[str, str]] = {}
-    for (name, key), digest in expected.items():
+    for (name, key), stored_hash in expected.items():
         if (name, key) not in changed:
-            unchanged.setdefault(name, {})[key] = digest
+            unchanged.setdefault(name, {})[key] = stored_hash
     return unchanged
 
 
-def _changed(expected: Mapping[Key, str], ranks: Mapping[int, Mapping[Key, Hashes]]) -> set[Key]:
-    now = digests.join(ranks)
-    return {key for key, digest in expected.items() if now.get(key) != digest}
+def _changed(expected: Mapping[Key, str], ranks: Mapping[int, Mapping[Key, Sums]]) -> set[Key]:
+    now = join(ranks)
+    return {key for key, stored_hash in expected.items() if now.get(key) != stored_hash}
 
 
-def _baselines(reports: dict[int, _Report]) -> list[_Baseline]:
-    """On rank 0, join the digests, and give each replica to one of the ranks that hold it."""
-    main = reports[0].hashes
+def _baselines(reports: dict[int, _Report], is_rank_0s: bool) -> list[_Baseline]:
+    """On rank 0, join the hashes, and give each replica to one of the ranks that hold it.
+
+    With `is_rank_0s`, a replica that differs from rank 0's is not stored for that reason.
+    """
+    main = reports[0].sums
     excused: list[set[tuple[Key, Box]]] = []
-    counted: dict[int, dict[Key, Hashes]] = {}
+    counted: dict[int, dict[Key, Sums]] = {}
     for rank, report in reports.items():
-        overruled = _overruled(report.hashes, main)
-        excused.append({(key, box) for key in overruled for box in report.hashes[key].boxes})
-        counted[rank] = {key: each for key, each in report.hashes.items() if key not in overruled}
-    now = digests.join(counted)
+        overruled = _differing(report.sums, main) if is_rank_0s else set()
+        excused.append({(key, box) for key in overruled for box in report.sums[key].boxes})
+        counted[rank] = {key: each for key, each in report.sums.items() if key not in overruled}
+    now = join(counted)
 
     expected: dict[Key, str] = {}
     holders: dict[_Replica, list[int]] = defaultdict(list)
-    for rank, hashes in counted.items():
-        for (name, key), each in hashes.items():
-            digest = now.get((reports[rank].sources[name], key))
-            if digest is None:
+    for rank, measured in counted.items():
+        for (name, key), each in measured.items():
+            stored_hash = now.get((reports[rank].sources[name], key))
+            if stored_hash is None:
                 continue
-            expected[name, key] = digest
-            for box, box_hash in each.boxes.items():
-                holders[_Replica((name, key), box, box_hash)].append(rank)
+            expected[name, key] = stored_hash
+            for box, box_sum in each.boxes.items():
+                holders[_Replica((name, key), box, box_sum)].append(rank)
 
     for replica, hasher in _hashers(holders, len(reports)).items():
         for rank in holders[replica]:
             if rank != hasher:
                 excused[rank].add((replica.key, replica.box))
-    changed = {key for key, digest in expected.items() if now.get(key) != digest}
+    changed = {key for key, stored_hash in expected.items() if now.get(key) != stored_hash}
     return [_Baseline(expected, changed, own) for own in excused]
 
 
-def _overruled(hashes: Mapping[Key, Hashes], main: Mapping[Key, Hashes]) -> set[Key]:
-    """Return the replicas that differ from rank 0's, which with `True` count as the base."""
-    whole = (key for key, each in hashes.items() if not each.is_additive)
-    return {key for key in whole if key in main and main[key] != hashes[key]}
+def _differing(own: Mapping[Key, Sums], main: Mapping[Key, Sums]) -> set[Key]:
+    return {key for key, sums in own.items() if key in main and main[key] != sums}
 
 
 class _Replica(NamedTuple):
     key: Key
     box: Box
-    box_hash: int
+    box_sum: int
 
 
 def _hashers(holders: Mapping[_Replica, list[int]], world_size: int) -> dict[_Replica, int]:
@@ -224,7 +235,7 @@ def _hashers(holders: Mapping[_Replica, list[int]], world_size: int) -> dict[_Re
         ranks = holders[replica]
         least_busy = min(ranks, key=elements.__getitem__)
         # Tied parameters go to one rank, which hashes them once.
-        rank = by_content.setdefault((replica.box, replica.box_hash, tuple(ranks)), least_busy)
+        rank = by_content.setdefault((replica.box, replica.box_sum, tuple(ranks)), least_busy)
         elements[rank] += replica.box.numel
         hashers[replica] = rank
     return hashers

@@ -5,7 +5,6 @@ pair of flipped signs. A digest depends on the kind of device, so none is ever w
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -13,45 +12,52 @@ import torch
 import xxhash
 
 from ckptmgr import devices
-from ckptmgr.index.boxes import Box
 from ckptmgr.index.shards import Shard
-from ckptmgr.index.tensors import compact_on_host, flat_view, host_bytes
+from ckptmgr.index.tensors import compact_on_host, flat_bytes, flat_view, host_bytes
 from ckptmgr.threads import Task, run_parallel
 
 DIGEST_BYTES = 16
-_PIECE_BYTES = 16 << 20  # bounds the temporaries, and lets threads share one large tensor
+_PIECE_BYTES = 16 << 20  # lets threads share one large tensor
 _MOST_THREADS = 8
 
 # SplitMix64's constants, as the signed numbers that torch takes.
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
 _MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+_LOW_BITS = {
+    shift: torch.tensor(2 ** (64 - shift) - 1, device="cpu") for shift, _ in _MIXING_ROUNDS
+}
 
 
 def digests(tensors: Sequence[torch.Tensor], threads: int = _MOST_THREADS) -> list[bytes]:
-    """Return a digest of each dense tensor's values in row-major order. Shapes do not count."""
+    """Return a digest of each dense tensor's values in row-major order."""
+    on_host, by_device = devices.by_place(tensors)
+    in_order = _digests_on_host([tensors[at] for at in on_host], threads)
+    found = dict(zip(on_host, in_order, strict=True))
+    for positions in by_device.values():
+        in_order = _digests_on_device([tensors[at] for at in positions])
+        found.update(zip(positions, in_order, strict=True))
+    return [found[at] for at in range(len(tensors))]
+
+
+def _digests_on_host(tensors: list[torch.Tensor], threads: int) -> list[bytes]:
     pieces: list[torch.Tensor] = []
-    ends = []
+    spans = []
     for tensor in tensors:
-        pieces += _pieces(tensor)
-        ends.append(len(pieces))
-    on_host = {at: piece for at, piece in enumerate(pieces) if devices.is_host(piece)}
-    on_devices = {at: piece for at, piece in enumerate(pieces) if at not in on_host}
-    found = _hash_on_devices(on_devices) | _hash_on_host(on_host, threads)
-    return [
-        xxhash.xxh3_128_digest(b"".join(found[at] for at in range(start, end)))
-        for start, end in zip([0, *ends], ends, strict=False)
-    ]
+        start = len(pieces)
+        pieces += _slabs(tensor)
+        spans.append(range(start, len(pieces)))
+    found = _hash_on_host(pieces, threads)
+    return [xxhash.xxh3_128_digest(b"".join(found[at] for at in span)) for span in spans]
 
 
-def _pieces(tensor: torch.Tensor) -> list[torch.Tensor]:
+def _slabs(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.nbytes <= _PIECE_BYTES:
         return [tensor] if tensor.nbytes else []
     whole = Shard.whole(tensor.detach())
-    slabs = Box.whole(tensor.shape).slabs(tensor.itemsize, _PIECE_BYTES)
-    return [whole.cut(slab) for slab in slabs]
+    return [whole.cut(slab) for slab in whole.box.slabs(tensor.itemsize, _PIECE_BYTES)]
 
 
-def _hash_on_host(pieces: dict[int, torch.Tensor], threads: int) -> dict[int, bytes]:
+def _hash_on_host(pieces: list[torch.Tensor], threads: int) -> dict[int, bytes]:
     found: dict[int, bytes] = {}
 
     def hash_some(positions: list[int]) -> None:
@@ -64,7 +70,7 @@ def _hash_on_host(pieces: dict[int, torch.Tensor], threads: int) -> dict[int, by
     def tasks() -> Iterator[Task]:
         batch: list[int] = []
         size = 0
-        for at, piece in pieces.items():
+        for at, piece in enumerate(pieces):
             batch.append(at)
             size += piece.nbytes
             if size >= _PIECE_BYTES:
@@ -73,44 +79,57 @@ def _hash_on_host(pieces: dict[int, torch.Tensor], threads: int) -> dict[int, by
                 size = 0
         yield partial(hash_some, batch)
 
-    is_large = sum(piece.nbytes for piece in pieces.values()) > _PIECE_BYTES
+    is_large = sum(piece.nbytes for piece in pieces) > _PIECE_BYTES
     run_parallel(tasks(), min(threads, os.cpu_count() or 1) if is_large else 1)
     return found
 
 
-def _hash_on_devices(pieces: dict[int, torch.Tensor]) -> dict[int, bytes]:
-    """Hash on each device, and bring all its results to the host in one copy."""
-    sums: dict[torch.device, dict[int, torch.Tensor]] = defaultdict(dict)
-    keys: dict[torch.device, torch.Tensor] = {}
-    for at, piece in pieces.items():
-        words = _words(piece)
-        device = piece.device
-        if device not in keys or len(keys[device]) < len(words):
-            keys[device] = torch.arange(1, len(words) + 1, device=device).mul_(_GOLDEN_RATIO)
-        sums[device][at] = _mixed(words + keys[device][: len(words)]).sum()
-    found: dict[int, bytes] = {}
-    for some in sums.values():
-        numbers = torch.stack(list(some.values())).tolist()
-        for at, number in zip(some, numbers, strict=True):
-            found[at] = number.to_bytes(8, signed=True)
-    return found
+def _digests_on_device(tensors: list[torch.Tensor]) -> list[bytes]:
+    """Add up each tensor's scrambled words. Only the sums come to the host, in one copy.
+
+    A word is offset by its position first, so the size of the pieces does not change the sum.
+    """
+    device = tensors[0].device
+    piece_bytes = devices.piece_bytes(tensors)
+    longest = min(piece_bytes, max(tensor.nbytes for tensor in tensors))
+    offsets = torch.arange(1, longest // 8 + 2, device=device).mul_(_GOLDEN_RATIO)
+    totals = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+    for at, tensor in enumerate(tensors):
+        for start in range(0, tensor.nbytes, piece_bytes):
+            words = _words(tensor, start, min(start + piece_bytes, tensor.nbytes))
+            words = words + offsets[: len(words)]
+            if start:
+                words += _as_signed(start // 8 * _GOLDEN_RATIO)
+            totals[at].add_(_mixed(words).sum())
+    return [xxhash.xxh3_128_digest(total.to_bytes(8, signed=True)) for total in totals.tolist()]
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor's bits as 64-bit integers, with zeros to fill the last one."""
-    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    data = flat_view(values, values.numel()).view(torch.uint8)
-    if len(data) % 8 or data.storage_offset() % 8:
-        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+def _words(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    """Return a range of a tensor's bytes as 64-bit integers, with zeros to fill the last one."""
+    first = start // tensor.itemsize
+    last = end // tensor.itemsize
+    if tensor.is_contiguous():
+        parts = [flat_bytes(flat_view(tensor, tensor.numel())[first:last])]
+    else:
+        whole = Shard.whole(tensor.detach())
+        parts = [flat_bytes(whole.cut(run)) for run in whole.box.runs(first, last)]
+    data = parts[0]
+    if len(parts) > 1 or len(data) % 8 or data.storage_offset() % 8:
+        data = torch.cat([*parts, data.new_zeros((start - end) % 8)])
     return data.view(torch.int64)
+
+
+def _as_signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def _mixed(words: torch.Tensor) -> torch.Tensor:
     """Scramble each word in place, so that any change to it flips about half of its bits."""
     for shift, factor in _MIXING_ROUNDS:
         high_bits = words >> shift
-        high_bits &= (1 << 64 - shift) - 1  # torch shifts the sign in
+        high_bits &= _LOW_BITS[shift]  # torch shifts the sign in
         words ^= high_bits
+        del high_bits  # before the next round's are made
         if factor != 1:
             words *= factor
     return words

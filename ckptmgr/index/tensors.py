@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 
+from ckptmgr import devices
 from ckptmgr.index.shards import PLAIN_TENSORS, is_sharded
 
 # Tensor.numpy() would do, but it marks the storage as not resizable for good.
@@ -38,7 +39,7 @@ def why_unsavable(tensor: torch.Tensor) -> str | None:
         return "nested and MKL-DNN tensors are not supported"
     if tensor.dtype in _PACKED:
         return f"{tensor.dtype} is not supported"
-    is_dense = tensor.layout is torch.strided and (tensor.is_cpu or tensor.is_cuda)
+    is_dense = tensor.layout is torch.strided and devices.has_address(tensor)
     if is_dense and not base_address(tensor) and tensor.numel():
         return "its storage has been freed"
     return None
@@ -76,3 +77,9 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
 def flat_view(tensor: torch.Tensor, length: int) -> torch.Tensor:
     """Return `length` elements of a tensor's storage, from its first element on."""
     return tensor.detach().as_strided((length,), (1,))
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a dense tensor's bytes in row-major order, on its device, as a view if possible."""
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return flat_view(values, values.numel()).view(torch.uint8)

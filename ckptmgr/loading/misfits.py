@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ckptmgr import devices
 from ckptmgr.objects.loads import Mismatch
 
 
@@ -28,4 +29,6 @@ def noting_misfit(misfits: Misfits, name: str, step: str = "checking it") -> Ite
     except Mismatch as mismatch:
         misfits[name] = Misfit(str(mismatch), mismatch)
     except Exception as error:
+        if devices.out_of_memory_in(error) is not None:
+            raise
         misfits[name] = Misfit(f"{step} raised {error!r}", error)

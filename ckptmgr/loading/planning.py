@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ckptmgr.errors import MismatchError, join_truncated
-from ckptmgr.frozen.checking import ShardedDigests, hash_shards
+from ckptmgr.frozen.checking import ShardedHashes, hash_shards
 from ckptmgr.loading.adoption import Adoption, resumed_run
 from ckptmgr.loading.average_starts import Average, plan_starts
 from ckptmgr.loading.foreign_keys import respell
@@ -23,7 +23,7 @@ class ResumePlan(NamedTuple):
 
     restore: Restore
     planned: Planned
-    frozen: ShardedDigests
+    frozen: ShardedHashes
     averages: list[Average]
     """Those that the checkpoint lacks, and that start from their models' loaded weights."""
     before: Before
@@ -44,6 +44,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         device=opened.device,
         opener=opened.candidate.home.rank,
         peers=registry,
+        hasher=run.base.hasher,
     )
     with run.coordinator.phase("plan", has_collectives=True) as phase, registry.one_inventory():
         access = widest_access(run, opened, files)
@@ -53,7 +54,8 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         before = note_before(registry, values, starts.averages)
         planned = restore.plan(phase, access, values, misfits=starts.misfits)
         modules = {name: registry.handlers[name].module for name in values}
-        frozen = hash_shards(phase, modules, {name: each.metadata for name, each in values.items()})
+        about = {name: saved.metadata for name, saved in values.items()}
+        frozen = hash_shards(phase, modules, about, restore.hasher)
         adoption = phase.broadcast(_adoption(run, opened))
         left_out = phase.broadcast(selection.left_out)
     return ResumePlan(

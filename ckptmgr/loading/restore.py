@@ -22,7 +22,8 @@ from ckptmgr.distributed.exchange import Exchange, phase_with_exchange
 from ckptmgr.distributed.phases import Phase
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError, MismatchError
-from ckptmgr.frozen.checking import ShardedDigests, put_back
+from ckptmgr.frozen.checking import ShardedHashes, put_back
+from ckptmgr.frozen.hashes import Hasher
 from ckptmgr.loading.delivery import EARLY, LATE, Delivery, Values
 from ckptmgr.loading.fetch import Access, Check, Fetch, Wanted, plan_fetch
 from ckptmgr.loading.misfits import Misfits, noting_misfit
@@ -78,6 +79,7 @@ class Restore:
     opener: int = 0
     """The rank that has opened the checkpoint."""
     peers: Peers = field(default_factory=Peers)
+    hasher: Hasher = field(default_factory=Hasher)
 
     def plan(
         self,
@@ -115,7 +117,7 @@ class Restore:
         """Read and check every byte that any rank wants. Raise `DamagedError` if one is bad."""
         return Verified(planned.fetch.verify(), planned.targets, planned.misfits)
 
-    def check(self, verified: Verified, frozen: ShardedDigests | None = None) -> Checked:
+    def check(self, verified: Verified, frozen: ShardedHashes | None = None) -> Checked:
         """Check each value against its object. Raise `MismatchError` if one does not fit."""
         with ExitStack() as undos:
             with self._phase("check", verified.delivery, EARLY) as (_, exchange):
@@ -158,7 +160,7 @@ class Restore:
         return phase_with_exchange(self.coordinator, name, routes, has_collectives=True)
 
     def _prepare(
-        self, verified: Verified, values: Values, frozen: ShardedDigests
+        self, verified: Verified, values: Values, frozen: ShardedHashes
     ) -> dict[str, Load]:
         """Return each object's load, in their turns."""
         misfits = dict(verified.misfits)
@@ -176,7 +178,7 @@ class Restore:
                 saved = values[name]
                 with noting_misfit(misfits, name):
                     if handler.module is not None:
-                        saved = put_back(saved, handler.module, frozen.get(name, {}))
+                        saved = put_back(saved, handler.module, frozen.get(name, {}), self.hasher)
                     loads[name] = handler.prepare(saved, context)
                     reshaped.update(loads[name].reshapes)
         self._refuse(misfits)
@@ -224,6 +226,8 @@ def _rehearse(load: Load) -> None:
 def _undo_of(load: Load) -> Action:
     try:
         return load.snapshot()
+    except (MemoryError, torch.OutOfMemoryError):  # the load could not be undone
+        raise
     except Exception:  # an object that has no state yet has none to lose
         return do_nothing
 

@@ -61,9 +61,14 @@ class Inventory:
         return any(is_sharded(tensor) for _, tensor in self.parameters)
 
     @cached_property
+    def holding_device(self) -> torch.device | None:
+        """The first accelerator that holds any of the `parameters`."""
+        return devices.holding(tensor for _, tensor in self.parameters)
+
+    @cached_property
     def device(self) -> torch.device | None:
         """The accelerator that this process trains on. Asking does not start one."""
-        return devices.in_use(tensor for _, tensor in self.parameters)
+        return self.holding_device or devices.current()
 
     def is_alone(self, tensor: torch.Tensor) -> bool:
         """Tell whether no other registered tensor shares this one's memory."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptmgr import devices
 from ckptmgr.data.seeds import seed_from, seed_host
 from ckptmgr.distributed import is_distributed
 
@@ -40,15 +41,15 @@ def set_generator_state(generator: Generator, state: Any) -> None:
 
 def get_streams(device: torch.device | None) -> Streams:
     """Return the streams of Python, numpy and torch. This process trains on `device`."""
-    return {
+    streams: dict[str, object] = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "devices": [
-            (each.type, torch.get_device_module(each).get_rng_state(each))
-            for each in _own_devices(device)
-        ],
+        "devices": [(each.type, devices.random_state(each)) for each in _own_devices(device)],
     }
+    if device is not None:
+        streams["device_index"] = device.index
+    return streams
 
 
 def set_streams(streams: Streams, device: torch.device | None) -> None:
@@ -59,20 +60,31 @@ def set_streams(streams: Streams, device: torch.device | None) -> None:
     # By position, since a rank may be given another device than last time.
     for each, (kind, state) in zip(_own_devices(device), streams["devices"], strict=False):
         if each.type == kind:
-            torch.get_device_module(each).set_rng_state(state, each)
+            devices.set_random_state(each, state)
 
 
-def branch_seed(streams: Streams, label: object) -> int:
-    """Return a seed for new streams, from `label` and another rank's."""
-    return seed_from(label, streams["python"], streams["torch"].numpy().tobytes())
+def set_streams_before_the_move(streams: Streams, current: torch.device | None) -> None:
+    """Put them back in a process whose model has yet to go to its device, if it ever does."""
+    candidates = _like_saved_devices(streams)
+    if not candidates:
+        set_streams(streams, None)
+    elif is_distributed():  # whichever this rank takes; the others' are not used here
+        for each in candidates:
+            set_streams(streams, each)
+    elif current is not None and current.index:  # 0 is current until the script chooses
+        set_streams(streams, current)
+    else:
+        index = streams.get("device_index") or 0
+        set_streams(streams, candidates[index if index < len(candidates) else 0])
 
 
-def seed_streams(seed: int, device: torch.device | None) -> None:
-    """Seed every stream, and each device's differently."""
+def branch_streams(streams: Streams, label: object, device: torch.device | None) -> None:
+    """Give a new rank streams of its own, which are derived from `label` and another rank's."""
+    seed = seed_from(label, streams["python"], streams["torch"].numpy().tobytes())
     seed_host(seed)
-    for index, each in enumerate(_own_devices(device), 1):
-        state = torch.Generator(each).manual_seed(seed ^ index).get_state()
-        torch.get_device_module(each).set_rng_state(state, each)
+    device = device or next(iter(_like_saved_devices(streams)), None)
+    if device is not None:
+        devices.seed_all(device, seed ^ 1)
 
 
 @contextmanager
@@ -90,6 +102,14 @@ def _own_devices(device: torch.device | None) -> list[torch.device]:
         return []
     if is_distributed():
         return [device]  # the others belong to other ranks
-    indexes = range(torch.get_device_module(device).device_count())
-    others = [torch.device(device.type, i) for i in indexes if i != (device.index or 0)]
+    own_index = device.index or 0
+    others = [each for each in devices.all_of_kind(device.type) if each.index != own_index]
     return [device, *others]
+
+
+def _like_saved_devices(streams: Streams) -> list[torch.device]:
+    """Return this machine's devices of the kind that the streams were saved from."""
+    if not streams["devices"]:
+        return []
+    kind, _ = streams["devices"][0]
+    return devices.all_of_kind(kind)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ckptmgr import devices
 from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, Tensors
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import ShardedTensor
@@ -146,7 +147,7 @@ class _Finder:
             key = "shards", tie_of(tensor), None
         elif tensor.is_cpu:
             key = "memory", base_address(tensor), ref.dtype
-        elif tensor.is_cuda:
+        elif devices.has_address(tensor):
             key = "memory", (tensor.device, base_address(tensor)), ref.dtype
         else:
             key = "alone", id(tensor), None

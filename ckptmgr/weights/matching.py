@@ -12,7 +12,8 @@ from ckptmgr.archive.metadata import Origin
 from ckptmgr.config.weights import WeightOptions
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader, keys, pretrained
-from ckptmgr.frozen.checking import Digests, advice_for_missing, left_out, unchanged_keys
+from ckptmgr.frozen.checking import Hashes, advice_for_missing, left_out, unchanged_keys
+from ckptmgr.frozen.hashes import Hasher
 from ckptmgr.objects.internals import Versions, versions_of, with_versions
 from ckptmgr.objects.metadata import Modes, ObjectMetadata
 from ckptmgr.objects.modes import mode_at
@@ -84,11 +85,11 @@ def pick(
     module: nn.Module,
     options: WeightOptions,
     elsewhere: Collection[object],
-    sharded: Digests,
+    sharded: Hashes,
 ) -> Picked:
     """Match a file's weights with a module's. Other pipeline stages hold the keys `elsewhere`.
 
-    `sharded` has the live digests of the frozen shards that the file has left out.
+    `sharded` has the live hashes of the frozen shards that the file has left out.
 
     Raises:
         MismatchError: If a key differs, and is not ignored.
@@ -101,7 +102,7 @@ def pick(
     fitting = {key: values[key] for key in live if key in values and _fits(key, values, live)}
     # What skip_frozen left out is as good as loaded, if the model has the same already.
     frozen = {key: each for key, each in left_out(source.about).items() if key not in values}
-    settled = unchanged_keys(frozen, live, sharded)
+    settled = unchanged_keys(frozen, live, sharded, Hasher())
     needed = live.keys() if source.adapter_keys is None else set(source.adapter_keys)
 
     prefixes = _saved_prefixes(names)

@@ -15,7 +15,8 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import MismatchError
 from ckptmgr.formats import CheckpointReader
-from ckptmgr.frozen.checking import Digests, hash_shards, left_out
+from ckptmgr.frozen.checking import Hashes, hash_shards, left_out
+from ckptmgr.frozen.hashes import Hasher
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.loading.fetch import Access, Check, gain_access
 from ckptmgr.loading.misfits import Misfits
@@ -106,12 +107,12 @@ def _offer(
     return offered, access
 
 
-def _hash_frozen_shards(coordinator: Coordinator, model: nn.Module, offered: Offered) -> Digests:
+def _hash_frozen_shards(coordinator: Coordinator, model: nn.Module, offered: Offered) -> Hashes:
     if not left_out(offered.about):
         return {}
     with coordinator.phase("hash the frozen shards") as phase:
-        digests = hash_shards(phase, {"model": model}, {"model": offered.about})
-    return digests.value.get("model", {})
+        hashes = hash_shards(phase, {"model": model}, {"model": offered.about}, Hasher())
+    return hashes.value.get("model", {})
 
 
 def _merged(picked: Picked, live: _State) -> Saved:

@@ -42,7 +42,8 @@ def pass_on(rank, root, layouts):
 
 
 def test_sharded_frozen_weights_are_left_out_and_resume_under_any_layout(tmp_path):
-    manager(root := tmp_path / "run", start := tuned("plain")).save(0)
+    root, start = tmp_path / "run", tuned("plain")
+    CheckpointManager(root, model=start, skip_frozen=True).save(0)
     launch(pass_on, root, ["tp", "ddp", "fsdp2"], size=2)
     launch(pass_on, root, ["fsdp2", "fsdp1-orig", "fsdp1-orig"], size=3)
     end = tuned("plain", 2)

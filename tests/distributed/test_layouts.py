@@ -16,6 +16,7 @@ from ckptmgr.distributed import routes
 from ckptmgr.storage import local
 from tests.distributed.launch import MODES, in_small_pieces, launch, through_a_relay
 from tests.distributed.layouts import Job, Net, assert_equal, by_name, fsdp1, fsdp2
+from tests.helpers import REPO
 
 
 def stop_and_resume(rank, root, layout):
@@ -298,9 +299,9 @@ def cannot_be_sharded(rank, root):
     wrapped(job).save(0)
     with pytest.raises(MismatchError, match="register that optimizer itself"):
         wrapped(Job("fsdp2")).resume()
-    CheckpointManager(root / "frozen", model=Net().requires_grad_(False), skip_frozen=True).save(0)
+    model = fully_shard(torch.nn.Linear(3, 2), mesh=init_device_mesh("cpu", (2,)))
     with pytest.raises(MismatchError, match="cannot be checked while sharded"):
-        CheckpointManager(root / "frozen", model=fsdp2(Net())).resume()
+        CheckpointManager(REPO / "tests/golden/format-1/frozen", model=model).resume(0)
 
 
 def test_state_that_cannot_be_sharded_again_says_why(tmp_path):

@@ -16,6 +16,7 @@ DTYPES += [torch.float32, torch.float64, torch.complex64, torch.complex128]
 @pytest.fixture(params=["host", "device"], autouse=True)
 def _both_forms(request, monkeypatch):
     monkeypatch.setattr(module, "_PIECE_BYTES", 1024)
+    monkeypatch.setattr("ckptmgr.devices.piece_bytes", lambda tensors: 1024)
     monkeypatch.setattr("ckptmgr.devices.is_host", lambda tensor: request.param == "host")
 
 
@@ -68,3 +69,10 @@ def test_only_the_values_count_and_not_their_memory():
     assert len(set(digests(alike))) == 1
     odd = torch.arange(12, dtype=torch.uint8)
     assert len(set(digests([odd[3:11], odd[3:11].clone()]))) == 1
+
+
+def test_the_size_of_a_devices_pieces_does_not_count(monkeypatch):
+    values = [torch.randn(33, 35).half().T, torch.arange(3001).byte()[1:], torch.ones(0)]
+    expected = digests(values)
+    monkeypatch.setattr("ckptmgr.devices.piece_bytes", lambda tensors: 192)
+    assert digests(values) == expected

@@ -46,8 +46,11 @@ class GlobalStreamsHandler(Handler):
         return random_streams.get_streams(self.peers.inventory().device)
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
-        device = self.peers.inventory().device
+        inventory = self.peers.inventory()
+        device = inventory.device
         if "branch" in saved.metadata:  # a new rank, which must not repeat the saved one's draws
-            seed = random_streams.branch_seed(saved.value, saved.metadata["branch"])
-            return Load(partial(random_streams.seed_streams, seed, device))
+            label = saved.metadata["branch"]
+            return Load(partial(random_streams.branch_streams, saved.value, label, device))
+        if inventory.holding_device is None:
+            return Load(partial(random_streams.set_streams_before_the_move, revived(saved), device))
         return Load(partial(random_streams.set_streams, revived(saved), device))

@@ -6,8 +6,10 @@ import uuid
 from typing import NamedTuple
 
 import pytest
+import torch
 from hypothesis import settings
 
+from tests import second_device
 from tests.helpers import seed_all
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
 
@@ -32,6 +34,40 @@ class Place(NamedTuple):
 
     url: str
     options: dict
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        choices=["cpu", "cuda", second_device.NAME],
+        help="where the state tests keep their tensors",
+    )
+
+
+def pytest_configure(config):
+    device = config.option.device
+    if device == second_device.NAME and second_device.IS_POSSIBLE:
+        second_device.install()
+    if device != "cpu" and torch.accelerator.is_available():
+        torch.set_default_device(device)  # before any module makes its constants
+
+
+def pytest_collection_modifyitems(config, items):
+    """On a device, leave out the tests that are for the host alone."""
+    if config.option.device == "cpu":
+        return
+    left_out = [item for item in items if _is_for_the_host(item)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if not _is_for_the_host(item)]
+    if not torch.accelerator.is_available():
+        for item in items:
+            item.add_marker(pytest.mark.skip(reason="this torch has no such device"))
+
+
+def _is_for_the_host(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("either_read") == "direct" or item.get_closest_marker("host_only")
 
 
 def pytest_report_header():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ckptmgr.distributed import routes, steps
 from ckptmgr.index import boxes
 from ckptmgr.storage import local
+from tests import second_device
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -56,9 +57,13 @@ def collect_codes():
     return said
 
 
-def _main(function, arguments, rank, size, port, backend, results):
+def _main(function, arguments, rank, size, port, backend, default_device, results):
     try:
         torch.set_num_threads(1)
+        if default_device == second_device.NAME:
+            second_device.install()
+        if default_device != "cpu":
+            torch.set_default_device(default_device)
         if os.path.exists("/sys/class/net/lo"):
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store = dist.TCPStore("127.0.0.1", port)
@@ -78,10 +83,9 @@ def launch(function, *arguments, size=2, backend="gloo", survivors=None, limit_s
     address, options = listener.getsockname(), {"is_master": True, "wait_for_workers": False}
     store = dist.TCPStore(*address, **options, master_listen_fd=listener.detach())
     results, values = CONTEXT.Queue(), {}
+    common = size, store.port, backend, torch.get_default_device().type, results
     processes = [
-        CONTEXT.Process(
-            target=_main, args=(function, arguments, rank, size, store.port, backend, results)
-        )
+        CONTEXT.Process(target=_main, args=(function, arguments, rank, *common))
         for rank in range(size)
     ]
     try:

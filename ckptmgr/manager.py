@@ -24,11 +24,12 @@ from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
 from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.loading.reach import Reach
-from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names
+from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names, check_winner
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.deepspeed.progress import Accumulation
 from ckptmgr.objects.registry import Registry
+from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.objects.step_watch import StepWatch
 from ckptmgr.provenance import this_launch
 from ckptmgr.ranks.stale import Originals
@@ -306,6 +307,7 @@ class CheckpointManager:
         start: int | None = None,
         skip: Iterable[str] = (),
         allow_missing: Iterable[str] = (),
+        settings: Literal["script", "checkpoint"] | None = None,
         trust: bool = False,
     ) -> int:
         """Restore all state, and return the next N: 0 for a new run.
@@ -319,6 +321,9 @@ class CheckpointManager:
                 file, and is ignored once the run goes on from a checkpoint of its own.
             skip: Names of objects to leave as they are; `"rng"` is the global random streams.
             allow_missing: Names of objects that the file need not have.
+            settings: Who wins where the script has changed a setting, such as the learning rate.
+                By default the script does, unless the number of ranks or a loader's length has
+                changed too, or the file is another tool's.
             trust: Unpickle another tool's file in full, which runs whatever code it names.
 
         Raises:
@@ -327,7 +332,8 @@ class CheckpointManager:
             MismatchError: If the checkpoint does not fit the objects, which are left unchanged.
         """
         start = None if start is None else _check_number(start)
-        request = self._request(source, skip, allow_missing)._replace(trust=trust, start=start)
+        request = self._request(source, skip, allow_missing, settings)
+        request = request._replace(trust=trust, start=start)
         with self._call("resume()"):
             resumed = self._restore(request)
             warn_if_forked(resumed)
@@ -335,14 +341,19 @@ class CheckpointManager:
         return self._resumed_from.number + 1 if self._resumed_from else 0
 
     def rollback(
-        self, n: int, *, skip: Iterable[str] = (), allow_missing: Iterable[str] = ()
+        self,
+        n: int,
+        *,
+        skip: Iterable[str] = (),
+        allow_missing: Iterable[str] = (),
+        settings: Literal["script", "checkpoint"] | None = None,
     ) -> int:
         """Resume checkpoint `n`, move the later ones into a subfolder, and return the next N.
 
-        Nothing moves unless `n` loads. `skip` and `allow_missing` are as for `resume`.
+        Nothing moves unless `n` loads. The keywords are as for `resume`.
         """
         number = _check_number(n)
-        request = self._request(number, skip, allow_missing)._replace(is_rollback=True)
+        request = self._request(number, skip, allow_missing, settings)._replace(is_rollback=True)
         with self._call(f"rollback({number})"):
             resumed = self._restore(request)
             set_aside(self._run, above=number)
@@ -497,12 +508,16 @@ class CheckpointManager:
                         mirror.wait(0 if self._stopping.has_waited else None)
 
     def _request(
-        self, source: ResumeSource, skip: Iterable[str], allow_missing: Iterable[str]
+        self,
+        source: ResumeSource,
+        skip: Iterable[str],
+        allow_missing: Iterable[str],
+        settings: Winner | None,
     ) -> ResumeRequest:
         self._registry.refresh(is_resume=True)
         skipped = check_names(self._registry, "skip", skip)
         optional = check_names(self._registry, "allow_missing", allow_missing)
-        return ResumeRequest(source, skipped, optional)
+        return ResumeRequest(source, skipped, optional, check_winner(settings))
 
     def _restore(self, request: ResumeRequest) -> Resumed:
         self._staging.release()  # the file needs the room

@@ -1,5 +1,6 @@
 """The phase of a resume that decides what each rank loads, and who reads it."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.restore import Planned, Restore
 from ckptmgr.loading.selection import Offer, Selection, select
 from ckptmgr.logs import Notice
+from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.settings.settling import Terms
+from ckptmgr.objects.settings.sizes import saved_epoch_length
 
 
 class ResumePlan(NamedTuple):
@@ -26,6 +30,7 @@ class ResumePlan(NamedTuple):
     frozen: ShardedHashes
     averages: list[Average]
     """Those that the checkpoint lacks, and that start from their models' loaded weights."""
+    terms: Terms
     before: Before
     adoption: Adoption
     left_out: list[str]
@@ -56,6 +61,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         modules = {name: registry.handlers[name].module for name in values}
         about = {name: saved.metadata for name, saved in values.items()}
         frozen = hash_shards(phase, modules, about, restore.hasher)
+        resized = phase.reduce(_what_is_resized(run, opened), _lowest_ranks)
         adoption = phase.broadcast(_adoption(run, opened))
         left_out = phase.broadcast(selection.left_out)
     return ResumePlan(
@@ -63,6 +69,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         planned=planned,
         frozen=frozen.value,
         averages=list(starts.averages.values()),
+        terms=Terms(opened.file.path, request.settings, resized.value),
         before=before,
         adoption=adoption.value,
         left_out=left_out.value,
@@ -81,6 +88,23 @@ def _select(run: Run, request: ResumeRequest, opened: Opened) -> Selection:
     values, warnings, left_out = select(run.registry, request, offer, opened.elsewhere)
     warnings = [*translation.warnings, *respelled.warnings, *warnings]
     return Selection(values, warnings, [*left_out, *translation.dropped])
+
+
+def _what_is_resized(run: Run, opened: Opened) -> str | None:
+    """Say how the number of ranks, or a loader's length, differs from that of the saved run."""
+    size = run.coordinator.size
+    if opened.ranks.saved_by not in (0, size):
+        return f"the number of ranks was {opened.ranks.saved_by} and is {size}"
+    about = {**opened.data[EXTRAS].get("about", {}), **opened.ranks.own["about"]}
+    for name, length in run.registry.epoch_lengths.items():
+        saved = saved_epoch_length(about.get(name, {}))
+        if saved not in (None, length):
+            return f"an epoch of {name} had {saved} batches and has {length}"
+    return None
+
+
+def _lowest_ranks(by_rank: Mapping[int, str | None]) -> str | None:
+    return next((by_rank[rank] for rank in sorted(by_rank) if by_rank[rank]), None)
 
 
 def _adoption(run: Run, opened: Opened) -> Adoption | None:

@@ -13,6 +13,7 @@ from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.loading.reach import Reach
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, Registry
+from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.storage import Location
 
 ResumeSource = int | CheckpointInfo | Location | None
@@ -39,6 +40,7 @@ class ResumeRequest(NamedTuple):
     source: ResumeSource = None
     skip: Collection[str] = ()
     allow_missing: Collection[str] = ()
+    settings: Winner | None = None
     trust: bool = False
     start: int | None = None
     is_rollback: bool = False
@@ -48,6 +50,13 @@ class ResumeRequest(NamedTuple):
         if self.is_rollback:
             return f"rollback({self.source}, {keyword}={names!r})"
         return f"resume({keyword}={names!r})"
+
+
+def check_winner(given: Winner | None) -> Winner | None:
+    """Return the value of `settings`."""
+    if given not in (None, "script", "checkpoint"):
+        raise CheckpointError(f'settings must be "script", "checkpoint" or None, not {given!r}.')
+    return given
 
 
 def check_names(registry: Registry, keyword: str, given: str | Iterable[str] | None) -> set[str]:

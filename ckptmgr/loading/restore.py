@@ -31,6 +31,7 @@ from ckptmgr.objects.claims import Claims
 from ckptmgr.objects.handler import Handler, Peers
 from ckptmgr.objects.loads import Action, Load, LoadContext, When, do_nothing
 from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.settings.settling import Settled
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor
 
@@ -57,6 +58,7 @@ class Checked(NamedTuple):
 
     delivery: Delivery
     values: Values
+    settled: Settled
     loads: dict[str, Load]
     arounds: ExitStack
 
@@ -117,19 +119,27 @@ class Restore:
         """Read and check every byte that any rank wants. Raise `DamagedError` if one is bad."""
         return Verified(planned.fetch.verify(), planned.targets, planned.misfits)
 
-    def check(self, verified: Verified, frozen: ShardedHashes | None = None) -> Checked:
-        """Check each value against its object. Raise `MismatchError` if one does not fit."""
+    def check(
+        self,
+        verified: Verified,
+        frozen: ShardedHashes | None = None,
+        settle: Callable[[Values], Settled] = Settled,
+    ) -> Checked:
+        """Check each value against its object. Raise `MismatchError` if one does not fit.
+
+        `settle` puts the settings that the script has changed into the values.
+        """
         with ExitStack() as undos:
             with self._phase("check", verified.delivery, EARLY) as (_, exchange):
-                values = verified.delivery.values(exchange)
-                loads = self._prepare(verified, values, frozen or {})
+                settled = settle(verified.delivery.values(exchange))
+                loads = self._prepare(verified, settled, frozen or {})
                 self._try(loads, undos)
                 arounds = ExitStack()
                 undos.callback(_quietly, arounds.close)
                 for load in loads.values():
                     arounds.enter_context(load.around())
             undos.pop_all()
-        return Checked(verified.delivery, values, loads, arounds)
+        return Checked(verified.delivery, settled.values, settled, loads, arounds)
 
     @contextmanager
     def applying(self, checked: Checked) -> Iterator[Exchange]:
@@ -160,9 +170,10 @@ class Restore:
         return phase_with_exchange(self.coordinator, name, routes, has_collectives=True)
 
     def _prepare(
-        self, verified: Verified, values: Values, frozen: ShardedHashes
+        self, verified: Verified, settled: Settled, frozen: ShardedHashes
     ) -> dict[str, Load]:
         """Return each object's load, in their turns."""
+        values = settled.values
         misfits = dict(verified.misfits)
         reshaped: set[int] = set()
         context = LoadContext(
@@ -177,6 +188,8 @@ class Restore:
                 handler = self.handlers[name]
                 saved = values[name]
                 with noting_misfit(misfits, name):
+                    if name in settled.refusals:
+                        raise settled.refusals[name]
                     if handler.module is not None:
                         saved = put_back(saved, handler.module, frozen.get(name, {}), self.hasher)
                     loads[name] = handler.prepare(saved, context)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ from ckptmgr.loading import adoption, choice
 from ckptmgr.loading.adoption import Adoption
 from ckptmgr.loading.drift import drift_warnings
 from ckptmgr.loading.opening import NewRun, Opened, open_next
-from ckptmgr.loading.outcome import adopt_settings, check_outcome
+from ckptmgr.loading.outcome import check_outcome
 from ckptmgr.loading.planning import ResumePlan, plan_resume
 from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.search import UNREADABLE, Failure, Search
 from ckptmgr.logs import Notice
 from ckptmgr.objects.random_streams import get_streams, set_streams
+from ckptmgr.objects.settings.settling import settle
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.threads import collector_paused
 from ckptmgr.versions import library_versions
@@ -60,18 +62,19 @@ def resume(run: Run, request: ResumeRequest) -> Resumed:
             _warn_of_fallback(opened)
 
             with _streams_kept_on_error(opened.device):
-                checked = plan.restore.check(verified, plan.frozen)
+                with_changes = partial(settle, run.registry.settings, plan.terms)
+                checked = plan.restore.check(verified, plan.frozen, with_changes)
 
             # Until here a failure has changed nothing. From here on nothing can be undone.
             with run.tracker.loading(), plan.restore.applying(checked) as exchange:
                 plan.restore.apply(checked, exchange)
+                of_settings = checked.settled.finish()
                 for average in plan.averages:
                     average.start()
                 outcome = check_outcome(run.registry, plan.before, checked.values, opened.file.path)
-                adopt_settings(run.registry, checked.values)
 
         _adopt(run, opened.search, plan.adoption, plan.left_out)
-        _warn(run, opened, [*plan.warnings, *outcome])
+        _warn(run, opened, [*plan.warnings, *of_settings, *outcome])
         info = opened.file.info(opened.number)
         return Resumed(info, perf_counter() - started, opened.search, plan.adoption)
 

@@ -94,7 +94,10 @@ class Capture:
             values[name], notes = to_plain(states[-1].value, name, sharded)
             about[name], _ = to_plain(states[-1].metadata, name)
             about[name]["types"] = notes
-            about[name]["settings"] = self._registry.initial_settings[name]
+            if name in self._registry.settings:
+                about[name] |= self._registry.settings[name].describe()
+            if name in self._registry.epoch_lengths:
+                about[name]["epoch_length"] = self._registry.epoch_lengths[name]
             if len(sharded or ()) > sharded_before:
                 about[name]["sharded"] = True
         return values, about

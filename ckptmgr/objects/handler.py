@@ -19,6 +19,7 @@ from ckptmgr.objects.inner_optimizers import inner_optimizers
 from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Action, Load, LoadContext, Turn, When
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
+from ckptmgr.objects.settings.base import Settings
 from ckptmgr.objects.targets import Targets
 from ckptmgr.objects.wrappers import is_stateful, unwrap
 from ckptmgr.serialization.lazy import LazyTensor
@@ -145,9 +146,9 @@ class Handler(ABC):
             return inner_optimizers(self.bare)
         return []
 
-    def settings(self) -> dict[str, object]:
-        """Return the values that a script chooses and a load overwrites."""
-        return {}
+    def settings(self) -> Settings | None:
+        """Note the values that a script chooses and a load overwrites, as they are now."""
+        return None
 
     # In a save
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch.optim import Optimizer
 
 from ckptmgr.index.paths import show_path
@@ -98,6 +99,8 @@ def groups_kept(optimizer: Optimizer) -> Iterator[None]:
         if len(loaded) != len(old_dicts):
             continue
         for group, values in zip(old_dicts, loaded, strict=True):
+            if torch.is_tensor(group.get("lr")) and values.get("lr") is not None:
+                values["lr"] = group["lr"].fill_(float(values["lr"]))  # a CUDA graph may hold it
             group.clear()
             group.update(values)
         old_list[:] = old_dicts

@@ -33,6 +33,8 @@ ObjectMetadata = TypedDict(
         # Any object
         "types": list[Note],
         "settings": Mapping[str, object] | None,
+        "overruled": Mapping[str, object],
+        "epoch_length": int,
         "sharded": bool,
         "differs": list[KeyPath],
         "local": list[str],

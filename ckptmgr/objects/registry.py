@@ -25,9 +25,11 @@ from ckptmgr.objects.internals import own_children
 from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.settings.base import Settings
+from ckptmgr.objects.settings.sizes import epoch_length
 from ckptmgr.objects.walk import contents, items_of
 from ckptmgr.objects.wrappers import unwrap
-from ckptmgr.serialization.plain import is_record, map_tensors, to_plain
+from ckptmgr.serialization.plain import is_record, to_plain
 
 EXTRAS = "ckptmgr"
 RNG = "rng"
@@ -64,8 +66,10 @@ class Registry(Peers):
         """Every handler, the shared ones first."""
         self.objects: dict[str, Any] = {}
         """What each handler is for, without its wrappers if it is no module."""
-        self.initial_settings: dict[str, dict[str, object]] = {RNG: {}}
-        """Each object's settings at the start of the run. A resume takes them from the file."""
+        self.settings: dict[str, Settings] = {}
+        """Those of each object that has any, as the script built it."""
+        self.epoch_lengths: dict[str, int] = {}
+        """The length of each loader, as the script built it."""
         # Weak, so that dropping a manager frees the objects at once. Left to the cycle collector,
         # a GPU model lingers, and a loader waits seconds for each of its workers.
         self._peers: Peers = weakref.proxy(self)
@@ -151,7 +155,7 @@ class Registry(Peers):
         # All that a script does before its first resume() is part of building the objects.
         if is_resume and not self._has_begun:
             for handler in self.handlers.values():
-                handler.note_built()
+                self._note_built(handler)
         self._has_begun = True
 
     def check_first_save(self, captured: Mapping[str, Saved]) -> list[Notice]:
@@ -249,26 +253,24 @@ class Registry(Peers):
             self.shared[name] = handler
         self.objects[name] = given if isinstance(given, nn.Module) else registration.bare
         self._registered_ids[id(handler.bare)] += 1
-        self.initial_settings[name] = plain_settings(handler)
+        self._note_built(handler)
+
+    def _note_built(self, handler: Handler) -> None:
         handler.note_built()
+        settings = handler.settings()
+        if settings is not None:
+            self.settings[handler.name] = settings
+        length = epoch_length(handler.bare)
+        if length is not None:
+            self.epoch_lengths[handler.name] = length
 
     def _remove(self, name: str) -> None:
         self._registered_ids[id(self.handlers[name].bare)] -= 1
         del self.objects[name]
         self.shared.pop(name, None)
         self.per_rank.pop(name, None)
-
-
-def plain_settings(handler: Handler) -> dict[str, object]:
-    """Return a handler's settings as plain values that compare with `==`."""
-    values = {}
-    for key, value in handler.settings().items():
-        try:
-            plain, _ = to_plain(value, key)
-        except CheckpointError:  # the save reports it, with its whole path
-            continue
-        values[key] = map_tensors(plain, None, lambda tensor, _: tensor.tolist())
-    return values
+        self.settings.pop(name, None)
+        self.epoch_lengths.pop(name, None)
 
 
 def _handler_for(registration: Registration) -> Handler | None:

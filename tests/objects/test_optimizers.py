@@ -238,27 +238,6 @@ def test_an_optimizer_that_does_not_fit(tmp_path, make, message):
         CheckpointManager(tmp_path, model=model, optimizer=make(model)).resume()
 
 
-def test_another_kind_of_scheduler_does_not_fit(tmp_path):
-    (training := Training()).manager(tmp_path).save(0)
-    with pytest.raises(MismatchError, match="saved by CosineAnnealingLR, and lacks gamma"):
-        training.manager(tmp_path, scheduler=lr.StepLR(training.optimizer, 2)).resume()
-
-
-def test_settings_that_the_script_changed_and_the_file_overwrote_draw_a_warning(tmp_path, caplog):
-    manager = (training := Training()).manager(tmp_path)
-    training.step(3)
-    manager.save(2)
-    for _ in range(2):  # the warning outlasts a save by the changed script
-        caplog.clear()
-        training = Training()
-        training.scheduler.T_max = 50
-        training.optimizer.param_groups[0]["weight_decay"] = 0.5
-        manager = training.manager(tmp_path)
-        manager.save(manager.resume())
-        assert "scheduler, T_max is 20, not 50" in warned(caplog, "settings-overwritten")
-        assert "[0].weight_decay is 0.01, not 0.5" in warned(caplog, "settings-overwritten")
-
-
 def test_parameters_that_nobody_saves_draw_one_warning(tmp_path, caplog):
     model, extra = nn.Linear(2, 2), nn.Parameter(torch.zeros(1))
     objects = {"model": model, "optimizer": optim.SGD([*model.parameters(), extra])}

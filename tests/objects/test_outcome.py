@@ -174,7 +174,8 @@ def test_the_advice_to_skip_covers_all_that_does_not_fit(
     build(saved).save(0)
     with pytest.raises(MismatchError, match="parameter groups") as caught:
         build(live).resume(skip=["a"])
-    assert advised(caught.value) == ["a", "optimizer", "scheduler", "b"]
+    scheduler = ["scheduler"] if live < saved else []  # it can work out a new group's rate
+    assert advised(caught.value) == ["a", "optimizer", *scheduler, "b"]
     assert build(live).resume(skip=advised(caught.value)) == 1
 
 
@@ -191,17 +192,6 @@ def test_a_model_that_does_not_fit_is_not_to_be_skipped(tmp_path):
     with pytest.raises(MismatchError, match="init_from=") as caught:
         CheckpointManager(tmp_path, model=net()[:1]).resume()
     assert "skip=" not in str(caught.value)
-
-
-def test_settings_that_are_set_again_after_resume_stay_and_draw_no_more_warnings(tmp_path, caplog):
-    Training().manager(tmp_path).save(0)
-    for n in (1, 2):
-        caplog.clear()
-        (run := Training()).scheduler.T_max = 50
-        (manager := run.manager(tmp_path)).resume()
-        assert ("settings-overwritten" in codes(caplog)) == (n == 1)
-        run.scheduler.T_max = 50
-        manager.save(n)
 
 
 def test_a_scaler_that_is_off_needs_no_state_and_one_that_is_on_does(tmp_path):

@@ -113,14 +113,14 @@ class Hooks:
         self._prepared = None  # so that the hook calls Trainer's own method
         self._prepared = trainer._prepare_for_training(max_steps, self._loader, None)
         self._progress = RankProgress()
-        self._manager.rebuild(self._progress)
+        self._length = len(cast(Sized, self._loader)) if has_length(self._loader) else None
+        self._manager.rebuild(self._progress, self._length)
         self._manager.resume_training(self._source)
 
         resumed = self._manager.resumed_from
         self._metrics = dict(resumed.metrics) if resumed else {}
         self._step = trainer.state.global_step
         self._streams = host_streams() if self._step else None
-        self._length = len(cast(Sized, self._loader)) if has_length(self._loader) else None
         return self._place_in_the_data(per_epoch)
 
     def _place_in_the_data(self, steps_per_epoch: int) -> tuple[int, int]:
@@ -231,7 +231,7 @@ class Hooks:
         if self._manager.should_stop:
             return
         # Rebuild the manager, or `finish` would save the best weights as the last step's.
-        self._manager.rebuild(self._progress)
+        self._manager.rebuild(self._progress, self._length)
         self._manager.load_model(self._trainer.state.best_model_checkpoint)
 
     def _save(self, *, is_due: bool) -> None:

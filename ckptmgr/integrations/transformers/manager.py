@@ -23,6 +23,7 @@ from ckptmgr.logs import warn
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.module_state import bare_parameters
+from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.secrets import mask_urls
 from ckptmgr.storage import Location, open_folder, open_parent, options_for
 from ckptmgr.weights import load_weights
@@ -48,6 +49,7 @@ class _ResumeArguments(NamedTuple):
     start: int | None = None
     skip: tuple[str, ...] = ()
     allow_missing: tuple[str, ...] = ()
+    settings: Winner | None = None
     trust: bool = False
 
     def skipping(self, *more: str) -> "_ResumeArguments":
@@ -76,7 +78,7 @@ class TrainerManager(CheckpointManager):
         self._outside_base: Collection[str] = ()
         if keywords.get("skip_frozen"):  # now, since sharding and resuming erase the evidence
             self._outside_base = keys_outside_base(trainer.model)
-        self._build(Progress(trainer, {}), RankProgress(), model=trainer.model)
+        self._build(Progress(trainer, {}, None), RankProgress(), model=trainer.model)
 
         # A stop signal that comes before the rebuilding would be forgotten, so this notes it too.
         policy = {"directory": directory, "stop_signals": keywords.get("stop_signals")}
@@ -97,10 +99,13 @@ class TrainerManager(CheckpointManager):
         start: int | None = None,
         skip: Iterable[str] = (),
         allow_missing: Iterable[str] = (),
+        settings: Winner | None = None,
         trust: bool = False,
     ) -> int:
         """Restore the model now, and have `train` resume all else with the same arguments."""
-        arguments = _ResumeArguments(source, start, _names(skip), _names(allow_missing), trust)
+        arguments = _ResumeArguments(
+            source, start, _names(skip), _names(allow_missing), settings, trust
+        )
         number = self._resume_with(arguments.skipping(*_BUILT_BY_TRAIN))
         self._scripts_resume = arguments
         return number
@@ -109,14 +114,14 @@ class TrainerManager(CheckpointManager):
         self._close_listener()
         super().close()
 
-    def rebuild(self, rank_progress: RankProgress) -> None:
+    def rebuild(self, rank_progress: RankProgress, epoch_length: int | None) -> None:
         """Begin afresh with the objects that the Trainer has now."""
         trainer = self._trainer
         super().close()
         # Under FSDP, rank 0 may be the only one to have loaded the base.
         self._outside_base = self._ask_rank_zero(lambda: self._outside_base)
         self._build(
-            Progress(trainer, processor_files(trainer)),
+            Progress(trainer, processor_files(trainer), epoch_length),
             rank_progress,
             model=trainer.model_wrapped,
             optimizer=trainer.optimizer,

@@ -34,9 +34,19 @@ class Progress:
     The files of its tokenizer are saved with it, and never restored.
     """
 
-    def __init__(self, trainer: Trainer, processor_files: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        processor_files: Mapping[str, torch.Tensor],
+        epoch_length: int | None,
+    ) -> None:
         self._trainer = trainer
         self._processor_files = processor_files
+        self._epoch_length = epoch_length
+
+    def epoch_length(self) -> int | None:
+        """Return the length of the loader, from which Trainer may derive `max_steps`."""
+        return self._epoch_length
 
     def state_dict(self) -> dict[str, object]:
         callbacks = {}

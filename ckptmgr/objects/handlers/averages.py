@@ -16,6 +16,7 @@ from ckptmgr.objects.internals import MODULE_INTERNALS, own_buffers
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import own_copy
+from ckptmgr.objects.settings.averages import AverageSettings
 
 _COUNTER_TYPES = (int, float, np.number, torch.Tensor)
 
@@ -42,9 +43,8 @@ class AverageHandler(ModuleHandler):
     def describe(self) -> ObjectMetadata:
         return {**super().describe(), "counters": self._counters()}
 
-    def settings(self) -> dict[str, object]:
-        counters = self._counters().items()
-        return {name: value for name, value in counters if not isinstance(value, torch.Tensor)}
+    def settings(self) -> AverageSettings:
+        return AverageSettings(self.bare)
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         load = super().prepare(saved, context)

@@ -35,9 +35,10 @@ from ckptmgr.objects.module_state import (
 from ckptmgr.objects.module_tree import named_tensors
 from ckptmgr.objects.module_undo import can_undo, snapshot_module
 from ckptmgr.objects.packed import Unpacked, flattened, is_packed, unpack
+from ckptmgr.objects.settings.averages import AverageSettings
 from ckptmgr.objects.targets import Targets, can_stream
 from ckptmgr.objects.unsaved import UnsavedState
-from ckptmgr.objects.wrappers import parts
+from ckptmgr.objects.wrappers import parts, unwrap
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import revive
 
@@ -83,6 +84,12 @@ class ModuleHandler(Handler):
 
     def members(self) -> list[str | None]:
         return list(live_state(self.module))
+
+    def settings(self) -> AverageSettings | None:
+        is_plain_copy = type(self.bare) is type(unwrap(self.peers.model()))
+        if (self.is_average and not is_plain_copy) or hasattr(self.bare, "online_model"):
+            return AverageSettings(self.bare)
+        return None
 
     def note_built(self) -> None:
         self._unsaved = UnsavedState(self.module)

@@ -31,7 +31,6 @@ from ckptmgr.objects.optimizer_groups import (
     Member,
     foreign_names,
     has_torchs_layout,
-    options_of,
     saved_positions,
     searchable,
 )
@@ -42,6 +41,7 @@ from ckptmgr.objects.saved_values import (
     revived,
     with_new_containers,
 )
+from ckptmgr.objects.settings.optimizers import OptimizerSettings
 from ckptmgr.objects.targets import Targets, can_stream
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import revive, tensors_in, to_plain
@@ -95,12 +95,8 @@ class OptimizerHandler(Handler):
     def stepped_optimizers(self) -> list[Optimizer]:
         return [self._local]
 
-    def settings(self) -> dict[str, object]:
-        return {
-            f"param_groups[{index}].{key}": value
-            for index, group in enumerate(self.optimizer.param_groups)
-            for key, value in options_of(group).items()
-        }
+    def settings(self) -> OptimizerSettings:
+        return OptimizerSettings(self.optimizer)
 
     def note_built(self) -> None:
         self._built_groups = len(self.optimizer.param_groups)

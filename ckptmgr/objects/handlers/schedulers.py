@@ -15,17 +15,9 @@ from ckptmgr.objects.handlers.stateful import StatefulHandler
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import check_stock_class
+from ckptmgr.objects.settings.schedulers import PROGRESS, SchedulerSettings
 from ckptmgr.objects.wrappers import unwrap
 
-_PROGRESS = {
-    "last_epoch",
-    "best",
-    "num_bad_epochs",
-    "cooldown_counter",
-    "T_cur",
-    "T_i",
-    "last_batch_iteration",
-}
 _VARY_WITH_TORCH = {"default_min_lr", "verbose"}
 
 
@@ -48,8 +40,8 @@ class SchedulerHandler(StatefulHandler):
     def describe(self) -> ObjectMetadata:
         return {"class": type(self.bare).__name__}
 
-    def settings(self) -> dict[str, object]:
-        return _settings_in(self.capture())
+    def settings(self) -> SchedulerSettings:
+        return SchedulerSettings(self.bare)
 
     def warnings(self, saved: Saved) -> list[Notice]:
         return self._empty_state_warnings(saved.value)  # its optimizer is not its to save
@@ -78,10 +70,10 @@ class SchedulerHandler(StatefulHandler):
     def _check_settings(self, state: Mapping[str, object], saved_class: str | None) -> None:
         """Refuse the state of another class, if it lacks what this one needs."""
         name = type(self.bare).__name__
-        own = self.settings().keys()
-        lacking = {key for key in own if "." not in key} - state.keys() - _VARY_WITH_TORCH
+        own = _arguments_in(self.capture())
+        lacking = own - state.keys() - _VARY_WITH_TORCH
         # A script's own class may have gained a setting, unless the file has others instead.
-        has_others = bool(_settings_in(state).keys() - own)
+        has_others = bool(_arguments_in(state) - own)
         if lacking and (has_others or hasattr(lr_scheduler, name)):
             raise Mismatch(
                 f"it was saved by {saved_class or 'another scheduler'}, and lacks "
@@ -107,20 +99,12 @@ class SchedulerHandler(StatefulHandler):
                 group["lr"] = rate
 
 
-def _settings_in(state: object) -> dict[str, object]:
+def _arguments_in(state: object) -> set[str]:
+    """Return the keys of a state dict that tell one class of scheduler from another."""
     if not isinstance(state, Mapping):
-        return {}
-    settings = {
-        key: value
-        for key, value in state.items()
-        if isinstance(key, str) and not key.startswith("_") and key not in _PROGRESS
-    }
-    if "_milestones" in state:
-        settings["milestones"] = state["_milestones"]
-    for index, inner in enumerate(state.get("_schedulers") or ()):
-        for key, value in _settings_in(inner).items():
-            settings[f"[{index}].{key}"] = value
-    return settings
+        return set()
+    public = {key for key in state if isinstance(key, str) and not key.startswith("_")}
+    return public - PROGRESS - {"best"}
 
 
 def _is_hollow(value: object) -> bool:

@@ -11,11 +11,15 @@ import torch
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.logs import Notice
+from ckptmgr.objects.averages import looks_like_average
 from ckptmgr.objects.handler import Handler, Registration
 from ckptmgr.objects.inner_optimizers import left_out_warnings
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch, do_nothing
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.saved_values import revived, with_new_containers
+from ckptmgr.objects.settings.averages import AverageSettings
+from ckptmgr.objects.settings.base import Settings
+from ckptmgr.objects.settings.optimizers import OptimizerSettings
 from ckptmgr.serialization.plain import tensors_in
 
 
@@ -25,6 +29,12 @@ class StatefulHandler(Handler):
     @classmethod
     def takes(cls, registration: Registration) -> bool:
         return registration.has_state_dict
+
+    def settings(self) -> Settings | None:
+        if self.keyword == "model_ema" or looks_like_average(self.bare):
+            return AverageSettings(self.bare)
+        wrapped = self.stepped_optimizers()
+        return OptimizerSettings(wrapped[0]) if wrapped else None
 
     def capture(self) -> Any:
         return self.bare.state_dict()

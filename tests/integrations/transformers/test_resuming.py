@@ -334,3 +334,33 @@ def test_a_trainers_own_folder_with_only_an_adapter_is_continued(tmp_path):
     manager = train(trainer := build())
     assert manager.resumed_from.path == str(tmp_path / "checkpoint-6")
     assert_same(weights(trainer), weights(reference))
+
+
+def logged_rates(trainer, after):
+    history = [entry for entry in trainer.state.log_history if "learning_rate" in entry]
+    return [entry["learning_rate"] for entry in history if entry["step"] > after]
+
+
+def test_changed_arguments_win_unless_the_loaders_length_has_changed_too(tmp_path, caplog):
+    def run(name, crash_after=None, settings=None, **changes):
+        trainer = trainer_for(tmp_path / name, logging_steps=1, **{"max_steps": 4} | changes)
+        if settings is None:
+            train(trainer, crash_after=crash_after)
+            return trainer
+        with manage(trainer) as manager:
+            manager.resume(settings=settings)
+            trainer.train()
+        return trainer
+
+    longer = {"max_steps": 8, "learning_rate": 0.002}
+    expected = run("unbroken", **longer)
+    first = run("changed")
+    run("changed", crash_after=6, **longer)
+    assert logged_rates(run("changed", **longer), 4) == logged_rates(expected, 4)
+    assert codes(caplog).count("settings-changed") == 1
+
+    run("resized", crash_after=2)
+    run("resized", crash_after=3, data=rows(20), **longer)
+    assert codes(caplog).count("settings-overwritten") == 1
+    resized = run("resized", settings="script", data=rows(20), **longer)
+    assert logged_rates(resized, 0) == logged_rates(first, 0)[:3] + logged_rates(expected, 3)

@@ -1,0 +1,179 @@
+"""The options of an optimizer's parameter groups."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ckptmgr.objects.inner_optimizers import inner_optimizers, state_of
+from ckptmgr.objects.loads import Action
+from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.optimizer_groups import Group, options_of
+from ckptmgr.objects.settings.base import Changes, Setting, Settings, Values, is_from_first_launch
+from ckptmgr.objects.settings.values import (
+    are_same,
+    argument_names,
+    as_number,
+    copied,
+    is_recordable,
+    put_into,
+    rescaled,
+)
+
+BASE_RATE = "initial_lr"
+"""Where a scheduler leaves the rate that it scales. Without one, `lr` itself is the base rate."""
+OF_SCHEDULERS = (BASE_RATE, "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
+"""The options that torch's schedulers add to a group as they are built."""
+
+_OFTEN_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
+# torch makes these at a parameter's first step alone, and only if the option is on by then.
+_STATE_OF_OPTION = {
+    "amsgrad": ("max_exp_avg_sq", "exp_avg_sq"),
+    "centered": ("grad_avg", "square_avg"),
+    "momentum": ("momentum_buffer", "square_avg"),
+}
+
+
+def key_of(index: int, option: str) -> str:
+    """Return the key of one group's option."""
+    return f"param_groups[{index}].{option}"
+
+
+def option_in(key: str) -> str:
+    """Return the option that a key stands for."""
+    return key.partition("].")[2]
+
+
+def has_stepped(optimizer: object) -> bool:
+    """Tell whether an optimizer has evidently trained. Some have state from the start."""
+    owners = [optimizer, *inner_optimizers(optimizer)]
+    for state in (state for owner in owners for state in state_of(owner).values()):
+        if isinstance(state, dict) and state:
+            return bool(as_number(state.get("step"))) or state.keys() == {"momentum_buffer"}
+    groups = getattr(optimizer, "param_groups", ())
+    tensors = (tensor for group in groups for tensor in group["params"])
+    return any(tensor.is_leaf and tensor.grad is not None for tensor in tensors)
+
+
+class OptimizerSettings(Settings):
+    """A new base rate scales the saved rate. Any other changed option replaces the saved one."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        is_trained = has_stepped(optimizer)
+        kinds = [type(each) for each in (optimizer, *inner_optimizers(optimizer))]
+        self._arguments = {name for kind in kinds for name in argument_names(kind)}
+        self._groups = [_recordable_options(group) for group in optimizer.param_groups]
+        built = {}
+        for index, group in enumerate(self._groups):
+            for option, value in group.items():
+                is_argument = self._is_argument(group, option, is_trained)
+                built[key_of(index, option)] = Setting(value, is_argument)
+        super().__init__(built, is_trained=is_trained)
+
+    def record_in(self, saved: Saved) -> Values:
+        record = dict(super().record_in(saved))
+        if is_from_first_launch(saved):  # whose manager may have been built late in the schedule
+            for index in range(len(self._groups)):
+                if key_of(index, BASE_RATE) in record:
+                    record.pop(key_of(index, "lr"), None)
+        return record
+
+    def latest_in(self, saved: Saved) -> Values:
+        recorded = {key.partition(".")[0] for key in self.record_in(saved)}
+        latest: dict[str, object] = {}
+        for index, group in enumerate(_groups_in(saved.value)):
+            is_added_by_training = recorded and f"param_groups[{index}]" not in recorded
+            if not is_added_by_training:
+                latest |= {key_of(index, name): each for name, each in options_of(group).items()}
+        return latest
+
+    def is_loaded(self, key: str, saved: Saved) -> bool:
+        return True
+
+    def may_be_scheduled(self, key: str) -> bool:
+        return option_in(key) in _OFTEN_SCHEDULED
+
+    def after_load(self, saved: Saved, applied: Changes, overruled: Changes) -> Action:
+        groups = self.optimizer.param_groups[: len(self._groups)]
+        known = {**self.record_in(saved), **{key: each.old for key, each in applied.items()}}
+        may_be_untouched = not _groups_in(saved.value)  # a wrapper's load may leave them alone
+        updates: list[dict[str, object]] = []
+        for index, group in enumerate(groups):
+            own = self._groups[index]
+            # An option that the script has gained is in no file, and a load drops it.
+            update = {option: value for option, value in own.items() if option not in group}
+            update |= {name: own[name] for name in own if key_of(index, name) in applied}
+            update.pop("lr", None)
+            is_untouched = may_be_untouched and are_same(group.get("lr"), own.get("lr"))
+            has_new_rate = key_of(index, "lr") in applied or key_of(index, BASE_RATE) in applied
+            if has_new_rate and not is_untouched:
+                old = known.get(key_of(index, BASE_RATE), known.get(key_of(index, "lr")))
+                update |= _scaled_rates(group, old, own.get(BASE_RATE, own.get("lr")))
+            updates.append(update)
+        return partial(self._update, updates)
+
+    def _is_argument(self, group: Group, option: str, is_trained: bool) -> bool:
+        if option in OF_SCHEDULERS:
+            return True
+        if option == "lr" and BASE_RATE in group:
+            return False
+        if option not in self._arguments:
+            return False
+        default = getattr(self.optimizer, "defaults", {}).get(option)
+        return not is_trained or (is_recordable(default) and are_same(default, group[option]))
+
+    def _is_made_already(self, key: str, latest: Values, saved: Saved) -> bool:
+        if option_in(key) == "lr" and not is_from_first_launch(saved):
+            return False  # a plateau may have lowered it to the new base rate by chance
+        return super()._is_made_already(key, latest, saved)
+
+    def _update(self, updates: Sequence[Mapping[str, object]]) -> None:
+        for group, update in zip(self.optimizer.param_groups, updates, strict=False):
+            for option, value in update.items():
+                group[option] = put_into(group.get(option), value)
+            if update:
+                self._fit_state(group, update)
+
+    def _fit_state(self, group: Group, update: Mapping[str, object]) -> None:
+        """Give each parameter's state what the changed options of torch's optimizers need."""
+        for optimizer in (self.optimizer, *inner_optimizers(self.optimizer)):
+            if not type(optimizer).step.__module__.startswith("torch.optim."):
+                continue
+            states = state_of(optimizer)
+            for parameter in group["params"]:
+                state = states.get(parameter)
+                if isinstance(state, dict):
+                    _fit_parameters_state(state, parameter, group, update)
+
+
+def _recordable_options(group: Group) -> dict[str, object]:
+    options = options_of(group).items()
+    return {option: copied(value) for option, value in options if is_recordable(value)}
+
+
+def _scaled_rates(group: Group, old: object, new: object) -> dict[str, object]:
+    """Return a loaded group's rates, scaled by its new base rate over its old one."""
+    if are_same(old, new):
+        return {}
+    return {name: rescaled(group[name], old, new) for name in ("lr", BASE_RATE) if name in group}
+
+
+def _fit_parameters_state(
+    state: dict[str, Any], parameter: torch.Tensor, group: Group, update: Mapping[str, object]
+) -> None:
+    for option, (needed, model) in _STATE_OF_OPTION.items():
+        if option in update and group[option] and model in state and needed not in state:
+            state[needed] = torch.zeros_like(state[model])
+    if update.keys() & {"fused", "capturable"} and isinstance(state.get("step"), torch.Tensor):
+        is_on_device = group.get("fused") or group.get("capturable")
+        state["step"] = state["step"].to(parameter.device if is_on_device else "cpu")
+
+
+def _groups_in(state: object) -> list[Group]:
+    groups = state.get("param_groups") if isinstance(state, Mapping) else None
+    if not isinstance(groups, list):
+        return []
+    return [group for group in groups if isinstance(group, Mapping)]

@@ -51,6 +51,7 @@ QUICK = [
     (2, "bf16", "round robin"),
     (2, "fp16", "offloaded"),
     (3, "fp32", "subgroups"),
+    (3, "fp32", "autocast"),
     (3, "bf16", "all offloaded"),
     (3, "fp16", "clipping"),
 ]
@@ -58,7 +59,7 @@ WIDE = [
     *product(range(4), ("fp32", "bf16", "fp16"), ("plain", "accumulating", "its own scheduler")),
     *product((1, 2, 3), ("fp32", "bf16"), ("offloaded", "SGD", "NAdam", "Adagrad")),
     *product((1, 2, 3), ("bf16",), ("fp32 gradients",)),
-    *product(range(4), ("fp32",), ("autocast",)),
+    *product(range(3), ("fp32",), ("autocast",)),
 ]
 POLICIES = [mode | {"async_save": is_on} for is_on in (True, False) for mode in MODES.values()]
 POLICIES.append({"write_on": "node", "async_save": True})

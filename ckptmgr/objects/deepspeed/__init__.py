@@ -1,1 +1,1 @@
-"""All that reads DeepSpeed's own attributes. It never imports DeepSpeed, and asks no other rank."""
+"""All that reads DeepSpeed's own attributes. It never imports DeepSpeed."""

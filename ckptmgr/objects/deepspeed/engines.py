@@ -77,6 +77,11 @@ class Engine:
         if self.raw.zero_optimization_partition_weights():
             self.raw.optimizer.empty_partition_cache()
 
+    def gather_persistent(self) -> None:
+        """Make ZeRO-3's small parameters whole, as they are after a step. Every rank calls this."""
+        if self.raw.zero_optimization_partition_weights():
+            self.wrapper.checkpoint_event_epilogue()
+
     def drop_gradients(self) -> None:
         """Forget the gradients of a step that is under way."""
         self.raw.zero_grad()

@@ -128,6 +128,7 @@ class EngineModuleHandler(ModuleHandler):
         for engine in self._engines:
             engine.drop_gathered()
         for engine in resumed:
+            engine.gather_persistent()
             follow_optimizer(engine)  # if the file has its counts, they come after this
 
     def _pieces_in(self, state: Mapping[str, object]) -> dict[str, Piece]:

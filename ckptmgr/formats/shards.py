@@ -21,8 +21,7 @@ from ckptmgr.objects.registry import EXTRAS
 from ckptmgr.serialization.indexing import TensorRef
 from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, batches, read_all
 from ckptmgr.serialization.pickling import pickle_tree
-from ckptmgr.serialization.plain import replace_at
-from ckptmgr.serialization.walk import map_children
+from ckptmgr.serialization.walk import replace_at, walk
 from ckptmgr.storage import Folder
 
 SHARD_MAP = "shards.json"
@@ -54,19 +53,14 @@ def commit_records(
     numbers = {entry: number for number, entry in enumerate(stored)}
     places: list[tuple[KeyPath, int]] = []
 
-    def take_out(path: KeyPath, value: object) -> object:
-        """A container that occurs twice is visited twice, since each place must be listed."""
-        if not isinstance(value, TensorRef):
-            count = len(places)
-            emptied = map_children(value, take_out, path)
-            return emptied if len(places) > count else value
+    def take_out(path: KeyPath, value: TensorRef) -> TensorRef | None:
         if not value.entry.in_shards:
             return value
         places.append((path, numbers[value.entry]))
         return None
 
     outline = {
-        "tree": take_out((), data),
+        "tree": walk(data, TensorRef, take_out),
         "places": places,
         "tensors": [(torch.Size(entry.shape), entry.dtype) for entry in stored],
     }

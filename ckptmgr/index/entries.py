@@ -28,7 +28,7 @@ class Role(IntEnum):
 class TensorEntry(NamedTuple):
     """Values that are stored together, in row-major order. Equal entries on two ranks are replicas.
 
-    That is one tensor, or else a flat run of memory, with `views` for the tensors that lie in it.
+    That is one tensor, or else a flat run of memory, with a digest of the `views` that lie in it.
     """
 
     path: KeyPath
@@ -37,7 +37,7 @@ class TensorEntry(NamedTuple):
     nbytes: int
     role: Role = Role.OTHER
     in_shards: bool = False
-    views: tuple[object, ...] = ()
+    views: bytes = b""
     is_unresolved: bool = False
     """Whether it is a conjugate or negative view, so that its memory does not hold its values."""
     variant: int = 0

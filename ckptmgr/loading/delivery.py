@@ -1,7 +1,7 @@
 """Moves a checkpoint's verified values to the ranks that want them, a bounded step at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -43,16 +43,20 @@ class Delivery(Protocol):
 
 
 class InMemory(NamedTuple):
-    """The values of a lone process that has read them all, and streams none."""
+    """The values of a lone process that has read them all."""
 
     read: Values
+    late: dict[LazyTensor, torch.Tensor]
+    """What the live tensors are to get."""
+    targets: Targets
     routes: Sequence[Routes] = (Routes(), Routes())
 
     def values(self, exchange: Exchange) -> Values:
         return self.read
 
     def fill_live_tensors(self, exchange: Exchange) -> None:
-        pass
+        for saved, tensors in self.targets.late.items():
+            fill_all(tensors, self.late.pop(saved))
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,12 @@ class PlannedDelivery:
             if on_read is not None:
                 on_read(number, shard)
         return sources
+
+
+def fill_all(targets: Iterable[torch.Tensor], values: torch.Tensor) -> None:
+    """Copy a whole tensor into some that are not sharded."""
+    for target in targets:
+        target.detach().copy_(values.detach())
 
 
 def lazy_tensors_in(values: Values) -> list[LazyTensor]:

@@ -23,7 +23,7 @@ from ckptmgr.distributed.routes import JobGroup, Links
 from ckptmgr.distributed.steps import Key
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.index.holders import WHOLE, Part, as_ranks
-from ckptmgr.index.shards import part_of, shards_of
+from ckptmgr.index.shards import held_by, part_of, shards_of
 from ckptmgr.loading.assignment import (
     Assignment,
     Pass,
@@ -42,6 +42,7 @@ from ckptmgr.loading.delivery import (
     InMemory,
     PlannedDelivery,
     Values,
+    fill_all,
     lazy_tensors_in,
     with_tensors,
 )
@@ -140,12 +141,17 @@ class _DirectFetch:
     wanted: Wanted
 
     def verify(self) -> Delivery:
+        values, targets, checks = self.wanted
         with self.coordinator.phase("verify"):
-            real = read_all(lazy_tensors_in(self.wanted.values))
-            for tensor, checks in self.wanted.checks.items():
-                for check in checks:
+            whole = lazy_tensors_in(values)
+            real = read_all(dict.fromkeys([*whole, *targets.early, *targets.late]))
+            for tensor, some in checks.items():
+                for check in some:
                     check(real[tensor])
-            return InMemory(with_tensors(self.wanted.values, real.__getitem__))
+            late = {saved: real[saved] for saved in targets.late}
+            for saved, tensors in targets.early.items():
+                fill_all(tensors, real[saved])
+            return InMemory(with_tensors(values, real.__getitem__), late, targets)
 
 
 @dataclass(frozen=True)
@@ -239,6 +245,8 @@ class _PlannedFetch:
         """Return all that this rank is to supply, if its host has the room. Otherwise none."""
         supplied = {*plan.supplied(EARLY), *plan.supplied(LATE)}
         size = sum(map(self.stored.size_of, supplied))
+        separate = held_by(each for some in self.wanted.targets.early.values() for each in some)
+        size += sum(tensor.nbytes for tensor in separate)
         size += sum(tensor.nbytes for tensor in self.whole.values())
         if supplied and _has_room(size * self.coordinator.ranks_on_host):
             return supplied

@@ -95,15 +95,16 @@ class Restore:
         """Plan, by the end of `phase`, how this rank is to get the tensors in `values`."""
         targets = Targets()
         found = dict(misfits or {})
-        if not access.is_direct:
-            bound = {}
-            with self.peers.one_inventory():
-                for name, saved in values.items():
-                    with noting_misfit(found, name):
-                        value = self.handlers[name].bind(saved, targets)
-                        bound[name] = Saved(value, saved.metadata)
-            values = bound
-        wanted = Wanted(values, targets, checks or {})
+        bound = {}
+        with self.peers.one_inventory():
+            for name, saved in values.items():
+                handler = self.handlers[name]
+                if access.is_direct and not handler.always_binds:
+                    bound[name] = saved
+                    continue
+                with noting_misfit(found, name):
+                    bound[name] = Saved(handler.bind(saved, targets), saved.metadata)
+        wanted = Wanted(targets.settle(bound), targets, checks or {})
         fetch = plan_fetch(
             self.coordinator,
             phase,
@@ -180,7 +181,7 @@ class Restore:
             loaded={id(self.handlers[name].bare) for name in values},
             streamed=verified.targets.streamed,
             reshaped=reshaped,
-            claims=Claims(lambda: self.peers.inventory().module_tensors),
+            claims=Claims(lambda: self.peers.inventory().module_tensors, verified.targets.placed),
         )
         loads = {}
         with self.peers.one_inventory():

@@ -86,6 +86,19 @@ class _InMemory(TensorReader):
         return [tensor.address for tensor in tensors]
 
 
+class _Numbered(LazyTensor):
+    """It is the same tensor wherever it has the same number, though it came in two messages."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Numbered) and self.address == other.address
+
+    def __hash__(self) -> int:
+        number: int = self.address
+        return number
+
+
 def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
     """Return a tree whose lazy tensors have only a number for an address, and what they stand for.
 
@@ -96,7 +109,7 @@ def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
     nowhere = TensorReader()
     memory = _InMemory()
 
-    def number(_: KeyPath, tensor: LazyTensor | torch.Tensor) -> object:
+    def number(_: KeyPath, tensor: LazyTensor | torch.Tensor) -> Any:
         key: object = tensor
         if isinstance(tensor, torch.Tensor):
             if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_quantized:
@@ -107,8 +120,12 @@ def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
         if not tensor.is_dense:
             return read(tensor)
         if key not in numbered:
-            numbered[key] = tensor.at(nowhere, len(stored))
+            numbered[key] = _Numbered(
+                tensor.shape, tensor.dtype, nowhere, len(stored), True, tensor.stride, tensor.wrap
+            )
             stored.append(tensor)
+            if tensor.base is not None:
+                numbered[key].base = tensor.base._replace(run=number((), tensor.base.run))
         return numbered[key]
 
     kinds: Any = (LazyTensor, torch.Tensor)

@@ -63,7 +63,8 @@ def _clean_items(
 
 def _clean_leaf(value: object, is_secret: bool) -> object:
     try:
-        value = to_plain(value, "args")[0]
+        if type(value) is not bytes:  # long ones would become a tensor, which is not masked
+            value, _ = to_plain(value, "args")
     except CheckpointError:  # named, not shown: its repr could hold a credential
         name = getattr(value, "__qualname__", type(value).__qualname__)
         return f"<{name}>"

@@ -1,6 +1,7 @@
 """Sees to it that one restore writes only once to an object that has two names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,16 +11,35 @@ from ckptmgr.index.shards import is_sharded
 from ckptmgr.serialization.plain import is_wrapper_subclass
 
 
+@dataclass(frozen=True)
+class Placed:
+    """The tensors, arrays and `bytes` that have been given their memory before they were read."""
+
+    values: Mapping[int, object] = field(default_factory=dict)
+    """All of them, by id. An object may keep them without a copy."""
+    final: Collection[int] = ()
+    """The ids of those that a copy into a live value would take apart from others."""
+    taken: Collection[int] = ()
+    """The ids of the live values whose memory they fill."""
+
+
 class Claims:
     """The containers, arrays and tensors that one restore has written in place."""
 
-    def __init__(self, module_tensors: Callable[[], Iterable[torch.Tensor]] = list) -> None:
+    def __init__(
+        self,
+        module_tensors: Callable[[], Iterable[torch.Tensor]] = list,
+        placed: Placed | None = None,
+    ) -> None:
         """`module_tensors` returns the tensors that no container may write over."""
         self._module_tensors = module_tensors
+        self.placed = placed or Placed()
         self._written: dict[object, object] = {}  # holds each, so that its id is not used again
 
     def claim(self, live: object) -> bool:
         """Tell whether `live` is still free to be written, and note that it no longer is."""
+        if id(live) in self.placed.taken:
+            return False
         key: object = id(live)
         if isinstance(live, torch.Tensor):
             memory = memory_of(live)

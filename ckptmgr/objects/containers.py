@@ -3,21 +3,35 @@
 import copy
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.index.shards import is_plain_dense
+from ckptmgr.index.tensors import tie_of
 from ckptmgr.objects.claims import Claims
 from ckptmgr.objects.packed import fill
 from ckptmgr.objects.walk import item_at, items_of
 from ckptmgr.serialization.plain import is_record
-from ckptmgr.serialization.walk import only_scalars
+from ckptmgr.serialization.walk import SCALARS, only_scalars
 
 _FILLED_IN_PLACE = (torch.Tensor, np.ndarray, MutableMapping, list, deque, set)
 _ARRAYS = (torch.Tensor, np.ndarray)
 _CLEARABLE = (MutableMapping, list, deque)
+
+
+class Sharing(NamedTuple):
+    """What a checkpoint says of the values that occur twice in a container."""
+
+    is_recorded: bool = False
+    """Whether two values that are apart in the file were apart at the save."""
+    repointed: Collection[int] = ()
+    """The ids of the live values whose places the saved run had given to others of its values."""
+
+
+_UNRECORDED = Sharing()
 
 
 def can_fill(value: object) -> bool:
@@ -51,18 +65,25 @@ def are_alike(live: object, value: object) -> bool:
 
 def without(container: object, paths: Collection[KeyPath]) -> object:
     """Return a container with None at some paths. Only what lies on the way to them is copied."""
-    if not paths:
-        return container
-    if () in paths:
-        return None
-    changes = {}
-    for key, rest in _by_first_key(paths).items():
-        changes[key] = without(item_at(container, (key,)), rest)
-    return _changed(container, changes)
+    copies: dict[object, object] = {}
+
+    def visit(value: object, paths: Collection[KeyPath]) -> object:
+        if not paths:
+            return value
+        if () in paths:
+            return None
+        key = id(value), *paths
+        if key not in copies:
+            inside = _by_first_key(paths).items()
+            changes = {first: visit(item_at(value, (first,)), rest) for first, rest in inside}
+            copies[key] = _changed(value, changes)
+        return copies[key]
+
+    return visit(container, paths)
 
 
 def with_live(value: object, live: object, paths: Collection[KeyPath]) -> object:
-    """Return `value` with what `live` has at some paths."""
+    """Put into a revived `value` what `live` has at some paths, and return it."""
     if not paths:
         return value
     if () in paths or not are_alike(live, value):
@@ -70,44 +91,150 @@ def with_live(value: object, live: object, paths: Collection[KeyPath]) -> object
     changes = {}
     for key, rest in _by_first_key(paths).items():
         changes[key] = with_live(item_at(value, (key,)), item_at(live, (key,)), rest)
-    return _changed(value, changes)
+    return _updated(value, changes)
 
 
-def write(live: object, value: Any, claims: Claims) -> None:
-    """Fill `live` with `value`, and likewise whatever fits inside it, at any depth."""
-    if isinstance(live, torch.Tensor):
-        fill(live, value)
-    elif isinstance(live, np.ndarray):
-        live[...] = value
-    elif isinstance(live, set):
-        live.clear()
-        live.update(value)
-    elif isinstance(live, list | deque) and live is not value and only_scalars(value):
-        live.clear()
-        live.extend(value)
-    else:
+def write(live: object, value: Any, claims: Claims, sharing: Sharing = _UNRECORDED) -> None:
+    """Fill `live` with a revived `value`, and likewise whatever fits inside it, at any depth.
+
+    What occurs twice in `value` is one object afterwards too.
+    """
+    if live is not value:
+        writing = _Writing(claims, sharing)
+        writing.find_homes(live, value)
+        writing.restored(live, value)
+
+
+class _Writing:
+    """Gives each saved container a live one as its home, where one fits, and then fills them."""
+
+    def __init__(self, claims: Claims, sharing: Sharing) -> None:
+        self._claims = claims
+        self._sharing = sharing
+        self._homes: dict[int, object] = {}
+        self._occupied: set[int] = set()
+        self._searched: set[tuple[int, int]] = set()
+        self._second_choices: list[tuple[object, object]] = []
+        self._restored: dict[int, object] = {}
+
+    def find_homes(self, live: object, value: object) -> None:
+        """Choose all homes first, since only a later occurrence of a value may have one."""
+        self._move_in(live, value)
+        for pair in self._second_choices:  # which may grow meanwhile
+            self._try_home(*pair)
+
+    def restored(self, live: Any, value: Any) -> object:
+        """Return what is to stand where `live` does."""
+        if live is value or type(value) in SCALARS:
+            return value
+        home = self._homes.get(id(value))
+        is_rival = live is not None and live is not home and _is_like(live, value)
+        if is_rival and self._stays(live, value, home):
+            return live
+        if home is None and live is None and len(self._homes) == 1:
+            return value  # nothing in it can have a home
+        if id(value) not in self._restored:
+            self._restored[id(value)] = value if home is None else home
+            if home is None:
+                self._restored[id(value)] = self._with_restored_items(live, value)
+            else:
+                self._fill(home, value)
+        return self._restored[id(value)]
+
+    def _move_in(self, live: object, value: object) -> None:
+        self._homes[id(value)] = live
+        self._occupied.add(id(live))
+        self._look_inside(live, value)
+
+    def _look_inside(self, live: object, value: object) -> None:
         old = items_of(live)
-        new = {key: _restored(old.get(key), item, claims) for key, item in items_of(value).items()}
-        _replace_items(live, new)
+        if only_scalars(old.values()):
+            return
+        for key, item in items_of(value).items():
+            if type(item) in SCALARS or key not in old or old[key] is item:
+                continue
+            if id(old[key]) in self._sharing.repointed:
+                self._second_choices.append((old[key], item))
+            else:
+                self._try_home(old[key], item)
+
+    def _try_home(self, live: object, value: object) -> None:
+        if _are_alike_tuples(live, value):
+            if (id(live), id(value)) not in self._searched:
+                self._searched.add((id(live), id(value)))
+                self._look_inside(live, value)
+            return
+        has_home = id(value) in self._homes or id(value) in self._claims.placed.final
+        if not has_home and _can_take(live, value) and self._claims.claim(live):
+            self._move_in(live, value)
+
+    def _stays(self, live: Any, value: Any, home: object) -> bool:
+        """Tell whether `live`, which fits, keeps its place though it is not the value's home."""
+        if _is_same_view(live, value):
+            return True
+        if _cannot_be_replaced(live, value if home is None else home):
+            if self._claims.claim(live):
+                fill(live, value)
+                return True
+        elif home is not None or id(value) in self._claims.placed.final:
+            return False
+        elif self._sharing.is_recorded and id(live) in self._occupied:
+            return False  # the two places had a value each at the save
+        return _equal(live, value)
+
+    def _fill(self, live: Any, value: Any) -> None:
+        if isinstance(live, torch.Tensor):
+            fill(live, value)
+        elif isinstance(live, np.ndarray):
+            live[...] = value
+        elif isinstance(live, set):
+            live.clear()
+            live.update(value)
+        elif isinstance(live, list | deque) and only_scalars(value):
+            live.clear()
+            live.extend(value)
+        else:
+            old = items_of(live)
+            new = {key: self.restored(old.get(key), item) for key, item in items_of(value).items()}
+            _replace_items(live, new)
+
+    def _with_restored_items(self, live: object, value: object) -> object:
+        if type(value) in _ARRAYS:
+            return value
+        old = items_of(live) if _are_alike_tuples(live, value) else {}
+        changes = {}
+        for key, item in items_of(value).items():
+            restored = self.restored(old.get(key), item)
+            if restored is not item:
+                changes[key] = restored
+        return _updated(value, changes) if changes else value
 
 
-def _restored(live: Any, value: Any, claims: Claims) -> object:
-    """Fill `live` with `value` and return `live`. If it does not fit, return `value`."""
-    if live is value:
-        return live
-    if isinstance(live, tuple) and type(live) is type(value) and len(live) == len(value):
-        items = [_restored(old, new, claims) for old, new in zip(live, value, strict=True)]
-        return _tuple_like(live, items)
-    if not fits(live, value):
-        return value
+def _are_alike_tuples(live: object, value: Any) -> bool:
+    return isinstance(live, tuple) and type(live) is type(value) and len(live) == len(value)
+
+
+def _is_like(live: Any, value: Any) -> bool:
     # An optimizer holds a parameter, so that alone is kept whatever its dtype.
     is_replaceable = isinstance(live, _ARRAYS) and not isinstance(live, torch.nn.Parameter)
-    if is_replaceable and live.dtype != value.dtype:
-        return value
-    if claims.claim(live):
-        write(live, value, claims)
-        return live
-    return live if _equal(live, value) else value
+    return fits(live, value) and (not is_replaceable or live.dtype == value.dtype)
+
+
+def _can_take(live: object, value: object) -> bool:
+    is_read_only = isinstance(live, np.ndarray) and not live.flags.writeable
+    return _is_like(live, value) and not is_read_only
+
+
+def _cannot_be_replaced(live: object, other: Any) -> bool:
+    if isinstance(live, torch.nn.Parameter):
+        return True
+    return isinstance(live, torch.Tensor) and live.device != other.device
+
+
+def _is_same_view(live: object, value: Any) -> bool:
+    if isinstance(live, np.ndarray):
+        return bool(live.__array_interface__ == value.__array_interface__)
+    return is_plain_dense(live) and is_plain_dense(value) and tie_of(live) == tie_of(value)
 
 
 def _replace_items(live: object, new: Mapping[object, object]) -> None:
@@ -134,18 +261,20 @@ def _by_first_key(paths: Iterable[KeyPath]) -> dict[object, list[KeyPath]]:
 
 def _changed(container: object, changes: Mapping[Any, object]) -> object:
     """Return a copy of a container with other items at some keys."""
+    if isinstance(container, Mapping) and not isinstance(container, dict):
+        return _updated(dict(container), changes)
+    return _updated(copy.copy(container), changes)
+
+
+def _updated(container: object, changes: Mapping[Any, object]) -> object:
+    """Return a container with other items at some keys. Only a tuple is copied."""
     if isinstance(container, tuple):
         return _tuple_like(container, {**items_of(container), **changes}.values())
-    result: object
-    if isinstance(container, Mapping) and not isinstance(container, dict):
-        result = dict(container)
-    else:
-        result = copy.copy(container)
-    if isinstance(result, list | deque):
-        result.extend([None] * (max(changes) + 1 - len(result)))
+    if isinstance(container, list | deque):
+        container.extend([None] * (max(changes) + 1 - len(container)))
     for key, item in changes.items():
-        _set(result, key, item)
-    return result
+        _set(container, key, item)
+    return container
 
 
 def _set(container: object, key: Any, item: object) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -93,6 +93,8 @@ class Handler(ABC):
     """Saves and restores one object. A new kind needs only `takes`, `capture` and `prepare`."""
 
     turn: ClassVar[Turn] = Turn.STATE
+    always_binds: ClassVar[bool] = False
+    """Whether it needs `bind` even in a lone process that can hold the whole checkpoint."""
 
     def __init__(self, registration: Registration) -> None:
         self.name = registration.name
@@ -183,15 +185,20 @@ class Handler(ABC):
     def bind(self, saved: Saved, targets: Targets) -> object:
         """Return the value with each lazy tensor replaced by its target here, if it has one.
 
-        A lone process that can hold the whole checkpoint skips this step. `Targets.stream` returns
-        the live tensor, which keeps its old values until the load. So `prepare` must not copy or
-        check those values.
+        A lone process that can hold the whole checkpoint may skip this step. `Targets.stream`
+        returns the live tensor, which keeps its old values until the load. So `prepare` must not
+        copy or check those values.
         """
-        live = None
-        if find(saved.value, LazyTensor):
-            with suppress(Exception):  # some objects have no state until they are used or loaded
-                live = self.capture()
-        return map_tensors(saved.value, live, targets.shards_like, LazyTensor)
+        if not find(saved.value, LazyTensor):
+            return saved.value
+        return map_tensors(saved.value, self.live_state(), targets.shards_like, LazyTensor)
+
+    def live_state(self) -> object:
+        """Return what `capture` does, or None for an object that has no state until it is used."""
+        try:
+            return self.capture()
+        except Exception:
+            return None
 
     def trial(self, apply: Action) -> Load:
         """Return a load that runs in the checks, since nothing else can show that a value fits."""

@@ -1,6 +1,5 @@
 """The tensors that all the registered objects hold together."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Protocol
@@ -70,14 +69,10 @@ class Inventory:
         """The accelerator that this process trains on. Asking does not start one."""
         return self.holding_device or devices.current()
 
-    def is_alone(self, tensor: torch.Tensor) -> bool:
-        """Tell whether no other registered tensor shares this one's memory."""
-        return self._memory_uses[memory_of(tensor)] == 1
+    def is_in_a_module(self, value: object) -> bool:
+        """Tell whether a value is a tensor that shares its memory with one of `module_tensors`."""
+        return isinstance(value, torch.Tensor) and memory_of(value) in self._module_memory
 
     @cached_property
-    def _memory_uses(self) -> Counter[object]:
-        uses = Counter(map(memory_of, self.module_tensors))
-        for holder in self._holders:
-            if holder.module is None:
-                uses.update(memory_of(tensor) for _, tensor in holder.parameters())
-        return uses
+    def _module_memory(self) -> set[object]:
+        return set(map(memory_of, self.module_tensors))

@@ -54,6 +54,7 @@ ObjectMetadata = TypedDict(
         "dtypes": list[list[torch.dtype]],
         # A container that is restored in place
         "removed": list[str],
+        "repointed": list[str],
         # A data loader
         "workers": int,
         "batches": int | None,

@@ -1,5 +1,6 @@
 """Turns a saved value into one that a live object can keep."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,14 +11,29 @@ from ckptmgr.objects.metadata import Saved
 from ckptmgr.serialization.plain import map_tensors, revive
 
 
-def revived(saved: Saved, live: object = None) -> Any:
+def revived(saved: Saved, live: object = None, owned: Collection[int] = ()) -> Any:
     """Return the value in its original types, with copies of its tensors placed as in `live`."""
-    return revive(own_copy(saved.value, live), saved.metadata.get("types", []), live)
+    return revive(own_copy(saved.value, live, owned), saved.metadata.get("types", []), live)
 
 
-def own_copy(value: object, live: object = None) -> Any:
-    """Return plain data with copies of its tensors, each placed as `live` has it."""
-    return map_tensors(value, live, _placed)
+def own_copy(value: object, live: object = None, owned: Collection[int] = ()) -> Any:
+    """Return plain data with one copy of each tensor, placed as `live` has it.
+
+    The tensors whose ids are in `owned` need no copy.
+    """
+    copies: dict[object, torch.Tensor] = {}
+
+    def copy_of(tensor: torch.Tensor, like: object) -> torch.Tensor:
+        if id(tensor) in owned or like is tensor:
+            return tensor
+        if is_sharded(like):
+            return _placed(tensor, like)
+        key = id(tensor), like.device if isinstance(like, torch.Tensor) else tensor.device
+        if key not in copies:
+            copies[key] = _placed(tensor, like)
+        return copies[key]
+
+    return map_tensors(value, live, copy_of)
 
 
 def with_new_containers(value: object) -> Any:
@@ -34,8 +50,6 @@ def check_stock_class(package: object, name: str, saved_name: str | None) -> Non
 
 
 def _placed(tensor: torch.Tensor, live: object) -> torch.Tensor:
-    if live is tensor:  # it is filled in place
-        return tensor
     if isinstance(live, torch.Tensor) and is_sharded(live):
         if live.shape != tensor.shape:
             raise Mismatch(

@@ -1,12 +1,19 @@
 """Says where the tensors of a checkpoint are to go, before any of them has been read."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from ckptmgr.index.shards import Shard, ShardedTensor, as_sharded, is_plain_dense, is_sharded
+from ckptmgr.objects.claims import Placed
+from ckptmgr.objects.containers import Sharing
+from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.placement.pending import Pending
+from ckptmgr.objects.placement.settling import Placement
 from ckptmgr.serialization.lazy import LazyTensor
+from ckptmgr.serialization.plain import map_tensors
+from ckptmgr.serialization.walk import walk
 
 
 class Targets:
@@ -21,7 +28,10 @@ class Targets:
         """Separate tensors, which have their values by the time of `Handler.prepare`."""
         self.late: dict[LazyTensor, list[torch.Tensor]] = {}
         """Live tensors, which are filled only once every rank has passed its checks."""
+        self.placed = Placed()
+        """What `settle` has decided."""
         self._bound: dict[int, LazyTensor] = {}
+        self._placement = Placement()
 
     @property
     def streamed(self) -> Collection[int]:
@@ -49,6 +59,51 @@ class Targets:
         target.rule = as_sharded(live).rule
         self.early.setdefault(saved, []).append(target)
         return target
+
+    def new_memory(self, saved: Saved, live: object) -> object:
+        """Have each tensor, array and `bytes` read into memory that an object may keep.
+
+        A tensor goes to the device of the one in its place in `live`.
+        """
+        return self._with_pending(saved, live, may_wait=False)
+
+    def in_place(
+        self, saved: Saved, live: object, sharing: Sharing, is_spared: Callable[[object], bool]
+    ) -> object:
+        """Like `new_memory`, but fill what fits in a live container, unless it `is_spared`."""
+
+        def is_free(each: object) -> bool:
+            return id(each) not in self._bound and not is_spared(each)
+
+        value = self._with_pending(saved, live, may_wait=True)
+        self._placement.offer(value, live, sharing, is_free)
+        return value
+
+    def settle(self, values: dict[str, Saved]) -> dict[str, Saved]:
+        """Once all objects are bound, finish the values that `new_memory` and `in_place` gave."""
+        if not self._placement:
+            return values
+        settlement = self._placement.settle()
+        self._placement = Placement()
+        for saved, tensor in settlement.early:
+            self.early.setdefault(saved, []).append(tensor)
+        for saved, tensor in settlement.late:
+            self.late.setdefault(saved, []).append(tensor)
+        owned = {id(value): value for value in settlement.values.values()}
+        self.placed = Placed(owned, settlement.final, settlement.taken)
+        trees = {name: saved.value for name, saved in values.items()}
+        settled: Any = walk(trees, Pending, lambda _, pending: settlement.values[pending])
+        return {name: Saved(settled[name], saved.metadata) for name, saved in values.items()}
+
+    def _with_pending(self, saved: Saved, live: object, may_wait: bool) -> object:
+        def target(tensor: LazyTensor, like: object) -> object:
+            if is_sharded(like):
+                return self.shards_like(tensor, like)
+            return self._placement.pending_tensor(tensor, like, may_wait)
+
+        notes = saved.metadata.get("types", [])
+        value = self._placement.with_pending_buffers(saved.value, notes, may_wait)
+        return map_tensors(value, live, target, LazyTensor)
 
     @staticmethod
     def leave(saved: LazyTensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ ATOMS = (type(None), bool, int, float, complex, enum.Enum, np.generic)
 """The values that have nothing inside them, apart from text."""
 
 _LEAVES = (*ATOMS, str, bytes, set, frozenset, torch.Tensor, np.ndarray, type, types.ModuleType)
+_BUFFERS = frozenset({bytes, np.ndarray, torch.Tensor})
 
 Members = Iterable[tuple[Any, object]]
 """What lies directly inside a value, each with its key, index or attribute name."""
@@ -137,29 +138,43 @@ def walk(
 
 
 def contents(
-    container: object, is_wanted: Callable[[object], bool], *, enters_wanted: bool = True
+    container: object,
+    is_wanted: Callable[[object], bool],
+    *,
+    enters_wanted: bool = True,
+    every_path: bool = True,
 ) -> list[tuple[KeyPath, Any]]:
     """Return the wanted values in nested containers and dataclasses, in the order they stand in.
 
-    The container itself may be one. No scalar is looked at.
+    The container itself may be one. No scalar is looked at. Without `every_path`, a container that
+    occurs twice is entered only once.
     """
-    wanted: list[Found] = []
+    wanted: list[tuple[KeyPath, Any]] = []
+    closed: dict[int, object] = {}  # holds each, so that its id is not used again
 
-    def inside(found: Found) -> Members:
-        if not enters_wanted and wanted and wanted[-1] is found:
-            return ()
-        if isinstance(found.value, list | tuple | deque) and only_scalars(found.value):
-            return ()
-        items = items_of(found.value)
-        if only_scalars(items.values()):
-            return ()
-        return [(key, item) for key, item in items.items() if type(item) not in SCALARS]
+    def visit(value: object, path: KeyPath) -> None:
+        if is_wanted(value):
+            wanted.append((path, value))
+            if not enters_wanted:
+                return
+        if type(value) in _BUFFERS or id(value) in closed or len(path) >= MAX_DEPTH:
+            return
+        items: Members
+        if isinstance(value, list | tuple | deque):
+            items = () if only_scalars(value) else enumerate(value)
+        else:
+            fields = items_of(value)
+            items = () if only_scalars(fields.values()) else fields.items()
+        closed[id(value)] = value
+        count = len(wanted)
+        for key, item in items:
+            if type(item) not in SCALARS:
+                visit(item, (*path, key))
+        if every_path and len(wanted) > count:
+            del closed[id(value)]
 
-    for found in walk(container, inside, every_path=True):
-        if is_wanted(found.value):
-            wanted.append(found)
-    wanted.sort(key=lambda found: [step.position for step in found.way()])
-    return [(found.path, found.value) for found in wanted]
+    visit(container, ())
+    return wanted
 
 
 def _holds_itself(found: Found) -> bool:

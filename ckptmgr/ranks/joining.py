@@ -2,10 +2,10 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptmgr.index.entries import TensorEntry
+from ckptmgr.index.entries import Role, TensorEntry
 from ckptmgr.index.holders import Ranks, includes
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.variants import Variants
@@ -15,13 +15,13 @@ from ckptmgr.ranks.naming import is_by_name
 from ckptmgr.ranks.reports import Tree, digest_of
 from ckptmgr.serialization.indexing import entries_in, with_entries
 from ckptmgr.serialization.plain import Note
-from ckptmgr.serialization.walk import only_scalars, walk
+from ckptmgr.serialization.walk import only_scalars, walk, without_repeats
 
 VALUE = "value"
 ABOUT = "about"
 """With `VALUE`, the first keys of the paths that lead into an object's state and its metadata."""
 
-_MOST_COMPARED = 1000  # scalars in a dict that are compared one by one, and not as a whole
+_MOST_COMPARED = 1000  # items that are compared one by one, and not as a whole
 
 
 class Held(NamedTuple):
@@ -64,11 +64,12 @@ def join_object(
         may_be_stale: Tells where such a copy counts as not held, if another rank has changed its.
     """
     first = trees[0][1]
-    join = _Join(first, variants, unchanged, may_be_stale)
     held = []
     for ranks, tree in trees:
         about = {key: item for key, item in tree.saved.metadata.items() if key != "types"}
         held.append(Held(ranks, {VALUE: tree.saved.value, ABOUT: about}))
+    knots = {path for _, node in held for path in _knots(node)}
+    join = _Join(first, variants, unchanged, may_be_stale, knots)
     root = join.visit((), held)
     notes = join.notes([Held(ranks, tree.saved.metadata["types"]) for ranks, tree in trees])
     value = _with_all_versions(root[VALUE], [tree.saved.value for _, tree in trees])
@@ -82,7 +83,10 @@ class _Join:
         variants: Variants,
         unchanged: Mapping[int, Collection[int]],
         may_be_stale: Callable[[KeyPath], bool],
+        knots: Collection[KeyPath],
     ) -> None:
+        self._knots = knots
+        self._is_module = first.traits.is_module
         self._is_by_name = is_by_name(first.saved)
         self._is_partial = first.traits.is_partial
         self._variants = variants
@@ -116,7 +120,7 @@ class _Join:
             if includes(ranks, self._origin_of((VALUE, *note[0])))
         ]
         for ranks, notes in held:
-            if not self._is_partial and sorted(map(repr, notes)) != sorted(map(repr, joined)):
+            if not self._is_partial and _in_order(notes) != _in_order(joined):
                 for rank in ranks:
                     self.changes[rank]["types"] = notes
         return joined
@@ -130,11 +134,22 @@ class _Join:
         first = nodes[0]
         if self._is_parameters_state(path) or any(type(node) is not type(first) for node in nodes):
             return False
+        if path in self._knots and not self._is_union(path):
+            return False
         if isinstance(first, dict):
             return self._is_by_name or path[:1] != (VALUE,) or not any(map(_is_table, nodes))
         if type(first) in (list, tuple):
-            return all(len(node) == len(first) for node in nodes) and not only_scalars(first)
+            is_table = only_scalars(first) or (path[0] == VALUE and len(first) > _MOST_COMPARED)
+            return not is_table and all(len(node) == len(first) for node in nodes)
         return False
+
+    def _is_union(self, path: KeyPath) -> bool:
+        """Tell whether a dict must get every rank's keys, whatever its values share."""
+        if self._is_by_name and path[:2] in ((VALUE, "state"), (VALUE, "param_groups")):
+            return len(path) <= 3
+        if path == (VALUE,):
+            return self._is_by_name or self._is_module
+        return path in ((), (ABOUT,))
 
     def _is_parameters_state(self, path: KeyPath) -> bool:
         """One parameter's state is never a mixture of several ranks'."""
@@ -188,7 +203,8 @@ class _Join:
         groups: dict[object, list[Held]] = defaultdict(list)
         for ranks, node in held:
             entries = entries_in(node)
-            outline = _outline(node)
+            # Two tensors are tied if they have one entry, so in a script's data that counts too.
+            outline = _outline(node), *(entry for entry in entries if entry.role == Role.OTHER)
             parts = [ranks]
             if self._variants.any_differs(entries):
                 parts = [(rank,) for rank in ranks]
@@ -223,6 +239,26 @@ class _Join:
         if not self._variants.any_differs(entries_in(node)):
             return node
         return with_entries(node, stored_for, self._copies)
+
+
+def _knots(node: object) -> Iterator[KeyPath]:
+    """Yield the paths of the shared containers, and of the least ones that hold all their uses.
+
+    A rank gets each of those whole, since a mixture of several ranks' would share nothing.
+    """
+    _, repeats = without_repeats(node)
+    for first, later in repeats:
+        yield first
+        yield later
+        common = 0
+        while common < min(len(first), len(later)) and first[common] == later[common]:
+            common += 1
+        yield first[:common]
+
+
+def _in_order(notes: list[Note]) -> list[str]:
+    """A repeat has the notes of its first occurrence, so it need not be written out."""
+    return sorted(repr(note[:2] if note[1] == "again" else note) for note in notes)
 
 
 def _is_table(node: dict[object, object]) -> bool:

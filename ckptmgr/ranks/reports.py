@@ -15,6 +15,7 @@ import xxhash
 from ckptmgr.index.entries import TensorEntry, TensorIndex
 from ckptmgr.index.holders import Ranks, as_ranks
 from ckptmgr.objects.metadata import RankState, Saved
+from ckptmgr.serialization.walk import without_repeats
 
 
 class Traits(NamedTuple):
@@ -80,11 +81,15 @@ class Report:
 
 
 def digest_of(data: object) -> bytes:
-    """Return a digest of plain data. Equal data has an equal one, unless it holds a set."""
+    """Return a digest of plain data, and of which containers in it are shared.
+
+    Equal data has an equal one, unless it holds a set.
+    """
+    tree, _ = without_repeats(data)
     file = io.BytesIO()
     pickler = pickle.Pickler(file)
-    pickler.fast = True  # or it would matter which equal values are one object
-    pickler.dump(data)
+    pickler.fast = True  # or it would matter which equal strings are one object
+    pickler.dump(tree)
     return xxhash.xxh3_128_digest(file.getbuffer())
 
 

@@ -20,6 +20,7 @@ from ckptmgr.ranks.stale import Originals, is_average
 from ckptmgr.serialization.indexing import TensorRef, entries_in
 
 _NOT_COMPARED = bytes(DIGEST_BYTES)
+_MOST_CARRIED_BYTES = 1 << 20  # a rank's own replay buffer may have gigabytes of small arrays
 
 
 class RankView:
@@ -84,17 +85,14 @@ class RankView:
         if self._world_size == 1:
             return Summary(index_digest, dict.fromkeys(self._trees, b""), b"", False)
         whole = [d for e, d in measured.items() if not isinstance(self.tensors[e], ShardedTensor)]
-        trees = {name: digest_of(tree) for name, tree in self._trees.items()}
+        trees = {name: digest_of([*tree.saved, tree.traits]) for name, tree in self._trees.items()}
         return Summary(index_digest, trees, _joined(whole), len(whole) < len(measured))
 
     def report(
         self, requests: Requests, measured: Mapping[TensorEntry, bytes], originals: Originals
     ) -> Report:
         """Return what rank 0 has asked for, and what is this rank's own."""
-        carried = {}
-        if self._rank != 0:
-            small = (entry for entry in self._own_entries if entry.nbytes < SMALL_BYTES)
-            carried = {entry: bytes_of(self.tensors[entry]) for entry in small}
+        carried = self._carried() if self._rank != 0 else {}
         return Report(
             index=self.index if self._rank in requests.index_from else None,
             trees={name: self._trees[name] for name in requests.trees_from.get(self._rank, ())},
@@ -112,6 +110,15 @@ class RankView:
             if isinstance(tensor, ShardedTensor) and entry.role >= Role.FROZEN
             for shape in tensor.shard_shapes()
         }
+
+    def _carried(self) -> dict[TensorEntry, bytes]:
+        carried = {}
+        room = _MOST_CARRIED_BYTES
+        for entry in self._own_entries:
+            if entry.nbytes < min(SMALL_BYTES, room):
+                carried[entry] = bytes_of(self.tensors[entry])
+                room -= entry.nbytes
+        return carried
 
     def _may_be_replicated(self, part: Part, has_copies: bool) -> bool:
         if isinstance(part, Rule):

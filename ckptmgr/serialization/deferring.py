@@ -1,14 +1,16 @@
 """What a pickle gets in place of torch's builders of tensors. Each returns a lazy tensor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 
+from ckptmgr.index.spans import overlapping, reach
 from ckptmgr.serialization import rebuilding
-from ckptmgr.serialization.lazy import LazyTensor, TensorReader, sizes_of
+from ckptmgr.serialization.lazy import Base, LazyTensor, TensorReader, sizes_of
 from ckptmgr.serialization.rebuilding import Recipe, RecordView, Strides, row_major_strides
 
 
@@ -17,6 +19,14 @@ class _Geometry(NamedTuple):
     stride: Strides
     unusual_stride: Strides | None
     """The same strides, unless they are row-major."""
+
+
+class _Span(NamedTuple):
+    """The elements of its record that a tensor lies between."""
+
+    start: int
+    stop: int
+    tensor: LazyTensor
 
 
 class LazyBuilders:
@@ -28,6 +38,7 @@ class LazyBuilders:
     def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self._views: dict[object, LazyTensor] = {}
+        self._wrapped: list[LazyTensor] = []
         self.records: dict[str, LazyTensor] = {}
         """The storages that the pickle has named."""
 
@@ -51,6 +62,37 @@ class LazyBuilders:
         }
         return builders.get(name)
 
+    def link_views(self) -> None:
+        """Give a `base` to the tensors that overlap, and to those that are not row-major."""
+        tensors = [*self._views.values(), *self._wrapped]
+        if len(tensors) == len(self.records) and not any(map(attrgetter("stride"), tensors)):
+            return
+        by_record: dict[object, list[_Span]] = defaultdict(list)
+        for tensor in tensors:
+            record, record_bytes, offset, strides = tensor.address
+            if tensor.nbytes and len(strides) == len(tensor.shape):
+                span = _Span(offset, offset + reach(tensor.shape, strides) + 1, tensor)
+                if span.stop * tensor.dtype.itemsize <= record_bytes:  # or else its read raises
+                    by_record[record, tensor.dtype].append(span)
+        for spans in by_record.values():
+            for cluster in overlapping(spans):
+                self._link(cluster)
+            for span in spans:
+                if span.tensor.stride is not None and span.tensor.base is None:
+                    self._link([span])
+
+    def _link(self, cluster: list[_Span]) -> None:
+        start, _, first = cluster[0]
+        length = max(span.stop for span in cluster) - start
+        distinct = {(span.tensor.address, span.tensor.shape): span.tensor for span in cluster}
+        is_sparse = length * first.dtype.itemsize > sum(each.nbytes for each in distinct.values())
+        if is_sparse:  # as a column that `torch.save` has stored with all of its table
+            return
+        address = first.address._replace(stride=(1,))
+        run = LazyTensor((length,), first.dtype, self._reader, address)
+        for span in cluster:
+            span.tensor.base = Base(run, span.start - start)
+
     def _dense(
         self,
         storage: object,
@@ -73,6 +115,7 @@ class LazyBuilders:
         tensor.address = RecordView(storage.address, storage.nbytes, offset, stride)
         if requires_grad:
             tensor.wrap = methodcaller("requires_grad_")
+            self._wrapped.append(tensor)
             return tensor
         return self._views.setdefault((tensor.address, tensor.shape, tensor.dtype), tensor)
 
@@ -116,6 +159,7 @@ class LazyBuilders:
             return self._made_by(Recipe(wrap, (data,)), data.shape, data.dtype)
         parameter = data.at(self._reader, data.address)
         parameter.wrap = wrap
+        self._wrapped.append(parameter)
         return parameter
 
     def _made_by(self, recipe: Recipe, shape: Sequence[int], dtype: torch.dtype) -> LazyTensor:

@@ -2,18 +2,21 @@
 
 import codecs
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from ckptmgr import devices
+from ckptmgr.index.arrays import ArrayTensor, run_over
 from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, Tensors
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import ShardedTensor
-from ckptmgr.index.tensors import base_address, flat_view, tie_of
+from ckptmgr.index.spans import overlapping, reach
+from ckptmgr.index.tensors import base_address, tie_of
 from ckptmgr.serialization.walk import find, walk
 
 
@@ -46,20 +49,20 @@ class Indexed(NamedTuple):
     tensors: Tensors
 
 
-_Kind = Literal["memory", "shards", "unresolved", "alone"]
-"""How a group of tensors is stored: as they lie in one storage, in shard files, with a conjugate
-or negative view resolved, or as one tensor by itself."""
-
-_GroupKey = tuple[_Kind, object, torch.dtype | None]
-"""A kind, what identifies the tensor or its memory, and for memory the dtype."""
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Found:
+    """A dense tensor, and what decides which entry it gets."""
+
     path: KeyPath
     tensor: torch.Tensor
     ref: TensorRef
     role: Role
+    in_shards: bool
+    is_unresolved: bool = False
+    start: int = 0
+    stop: int = 0
+    """With `start`, the addresses that it lies between, if it may share an entry."""
+    is_contiguous: bool = True
 
 
 def build_index(
@@ -69,25 +72,27 @@ def build_index(
 ) -> Indexed:
     """Index the output of `to_plain`, without copying a tensor.
 
-    Tensors that overlap in memory share one entry, so ties survive. No entry is larger than the
-    tensors in it, so a small view never drags in its whole storage. Where `may_shard` allows it, a
-    large tensor gets an entry of its own that shard files can hold.
+    Tensors that overlap in memory share one entry, so ties and views survive. No entry is larger
+    than the tensors in it, so a small view never drags in its whole storage. Where `may_shard`
+    allows it, a large tensor gets an entry that shard files can hold.
     """
     finder = _Finder(role_of, may_shard)
     tree = walk(data, (torch.Tensor, bytes), finder.replace)  # type: ignore[arg-type]
+    clusters = {member: cluster for cluster in finder.clusters() for member in cluster}
     tensors: Tensors = {}
-    for (kind, _, _), group in finder.groups.items():
-        first = group[0].tensor
-        if kind != "memory" or (len(group) == 1 and first.is_contiguous()):
-            _add(tensors, group, first, kind)
+    for found in finder.found.values():
+        if found in clusters:
+            if found is clusters[found][0]:
+                _add_cluster(tensors, clusters[found])
+        elif found.is_contiguous:
+            _add_tied(tensors, [found])
         else:
-            for cluster in _overlapping(group):
-                _add_cluster(tensors, cluster)
+            _add_cluster(tensors, [found])
     return Indexed(tree, tensors)
 
 
 class _Finder:
-    """Replaces each tensor, and groups those that may share an entry."""
+    """Replaces each tensor, and notes where it lies."""
 
     def __init__(
         self,
@@ -97,8 +102,8 @@ class _Finder:
         self._role_of = role_of
         self._may_shard = may_shard
         self._made: dict[int, object] = {}
-        self._found: dict[int, _Found] = {}
-        self.groups: dict[_GroupKey, list[_Found]] = defaultdict(list)
+        self._by_memory: dict[object, list[_Found]] = defaultdict(list)
+        self.found: dict[int, _Found] = {}
 
     def replace(self, path: KeyPath, value: torch.Tensor | bytes, is_part: bool = False) -> object:
         """Return a value's stand-in. `is_part` is for the tensors inside a sparse one, say."""
@@ -107,8 +112,8 @@ class _Finder:
             return value or Rebuild(codecs.encode, ("", "latin1"))
         key = id(value)
         if key in self._made:
-            if key in self._found:
-                found = self._found[key]
+            if key in self.found:
+                found = self.found[key]
                 found.role = max(found.role, self._role_of(path, value))
             return self._made[key]
         made: object
@@ -120,39 +125,54 @@ class _Finder:
             _, arguments = value.detach().__reduce_ex__(2)
             quantizer = self._replace_parts(path, arguments[4])
             made = TensorRef(value.dtype, tuple(value.shape), False, quantizer)
-            self._found[key] = self._note(path, value.int_repr(), made, is_plain=False)
+            self.found[key] = self._note(path, value.int_repr(), made, is_plain=False)
         else:
             made = TensorRef(value.dtype, tuple(value.shape), value.requires_grad)
             is_plain = not (is_part or is_parameter or made.requires_grad)
-            self._found[key] = self._note(path, value, made, is_plain)
+            self.found[key] = self._note(path, value, made, is_plain)
         if is_parameter:
             arguments = made, value.requires_grad, OrderedDict()
             made = Rebuild(torch._utils._rebuild_parameter, arguments)
         self._made[key] = made
         return made
 
+    def clusters(self) -> Iterator[list[_Found]]:
+        """Yield each group of tensors that overlap, and that one flat tensor has as its views."""
+        for in_one_memory in self._by_memory.values():
+            for cluster in overlapping(in_one_memory):
+                alike: dict[object, list[_Found]] = defaultdict(list)
+                for member in cluster:
+                    dtype = member.ref.dtype
+                    alike[dtype, member.start % dtype.itemsize].append(member)
+                for members in alike.values():
+                    yield from overlapping(members)
+
     def _replace_parts(self, path: KeyPath, parts: object) -> Any:
         return walk(parts, torch.Tensor, partial(self.replace, is_part=True), path)
 
     def _note(self, path: KeyPath, tensor: torch.Tensor, ref: TensorRef, is_plain: bool) -> _Found:
+        role = self._role_of(path, tensor)
         may_shard = self._may_shard
-        key: _GroupKey
-        if type(tensor) is not torch.Tensor and isinstance(tensor, ShardedTensor):
-            key = ("shards" if may_shard else "alone"), id(tensor), None
-        elif (ref.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
-            key = "unresolved", id(tensor), None
-        elif 0 in ref.shape:
-            key = "alone", id(tensor), None
-        elif may_shard and is_plain and tensor.nbytes >= SMALL_BYTES and may_shard(path):
-            key = "shards", tie_of(tensor), None
-        elif tensor.is_cpu:
-            key = "memory", base_address(tensor), ref.dtype
-        elif devices.has_address(tensor):
-            key = "memory", (tensor.device, base_address(tensor)), ref.dtype
-        else:
-            key = "alone", id(tensor), None
-        found = _Found(path, tensor, ref, self._role_of(path, tensor))
-        self.groups[key].append(found)
+        if isinstance(tensor, ShardedTensor):
+            return _Found(path, tensor, ref, role, in_shards=may_shard is not None)
+        if (ref.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
+            return _Found(path, tensor, ref, role, in_shards=False, is_unresolved=True)
+        nbytes = tensor.nbytes
+        in_shards = False
+        if may_shard and is_plain and nbytes >= SMALL_BYTES:
+            in_shards = may_shard(path)
+        found = _Found(path, tensor, ref, role, in_shards)
+        has_address = devices.has_address(tensor) and not isinstance(tensor, ArrayTensor)
+        if not (nbytes and has_address):
+            return found
+        found.is_contiguous = tensor.is_contiguous()
+        if not found.is_contiguous:
+            nbytes = (reach(ref.shape, tensor.stride()) + 1) * ref.dtype.itemsize
+        found.start = tensor.data_ptr()
+        found.stop = found.start + nbytes
+        # On the host, tensors that were made of arrays overlap without having one storage.
+        memory = None if tensor.is_cpu else (tensor.device, base_address(tensor))
+        self._by_memory[memory].append(found)
         return found
 
 
@@ -190,64 +210,59 @@ def with_entries(
 
 
 def _add(
-    tensors: Tensors,
-    members: Sequence[_Found],
-    values: torch.Tensor,
-    kind: _Kind = "memory",
-    views: tuple[object, ...] = (),
+    tensors: Tensors, members: Sequence[_Found], entry: TensorEntry, values: torch.Tensor
 ) -> None:
     """Give some tensors one entry, which stores `values`."""
-    first = members[0]
-    role = first.role if len(members) == 1 else max(member.role for member in members)
-    shape = tuple(values.shape) if views else first.ref.shape
-    in_shards = kind == "shards"
-    is_unresolved = kind == "unresolved"
-    entry = TensorEntry(
-        first.path, values.dtype, shape, values.nbytes, role, in_shards, views, is_unresolved
-    )
     if tensors.setdefault(entry, values) is not values:  # a dict's keys have no paths of their own
-        entry = entry._replace(views=(*views, len(tensors)))
+        entry = entry._replace(views=_digest_of([entry.views, len(tensors)]))
         tensors[entry] = values
     for member in members:
         member.ref.entry = entry
 
 
+def _add_tied(tensors: Tensors, tied: Sequence[_Found]) -> None:
+    """Store one tensor, under any number of names, in row-major order."""
+    first = tied[0]
+    values = first.tensor
+    entry = TensorEntry(
+        first.path,
+        values.dtype,
+        first.ref.shape,
+        values.nbytes,
+        role=max(member.role for member in tied),
+        in_shards=all(member.in_shards for member in tied),
+        is_unresolved=first.is_unresolved,
+    )
+    _add(tensors, tied, entry, values)
+
+
 def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
     """Store overlapping tensors as views of one run of memory, unless that run is the larger."""
-    start = _span(cluster[0]).start
-    length = max(_span(member).stop for member in cluster) - start
+    first = cluster[0]
+    dtype = first.tensor.dtype
+    nbytes = max(member.stop for member in cluster) - first.start
     ties: dict[object, list[_Found]] = defaultdict(list)
     for member in cluster:
         ties[tie_of(member.tensor)].append(member)
-    is_one_tensor = len(ties) == 1 and cluster[0].tensor.is_contiguous()
-    if is_one_tensor or length > sum(tied[0].tensor.numel() for tied in ties.values()):
+    is_one_tensor = len(ties) == 1 and (first.is_contiguous or first.in_shards)
+    # A shard file has no views, and a module or optimizer makes its own when it is built.
+    is_split = first.in_shards and all(member.role != Role.OTHER for member in cluster)
+    if is_one_tensor or is_split or nbytes > sum(tied[0].tensor.nbytes for tied in ties.values()):
         for tied in ties.values():
-            _add(tensors, tied, tied[0].tensor)
+            _add_tied(tensors, tied)
         return
-    views = []
+    views: list[object] = []
     for member in cluster:
         ref = member.ref
-        ref.offset = _span(member).start - start
+        ref.offset = (member.start - first.start) // dtype.itemsize
         ref.stride = member.tensor.stride()
         views.append((member.path, ref.shape, ref.offset, ref.stride))
-    _add(tensors, cluster, flat_view(cluster[0].tensor, length), views=tuple(views))
+    length = nbytes // dtype.itemsize
+    role = max(member.role for member in cluster)
+    entry = TensorEntry(first.path, dtype, (length,), nbytes, role, views=_digest_of(views))
+    _add(tensors, cluster, entry, run_over([member.tensor for member in cluster], length))
 
 
-def _span(member: _Found) -> range:
-    """Return the elements of its storage between a tensor's first and its last."""
-    tensor = member.tensor
-    start = int(tensor.storage_offset())
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(start, start + reach + 1)
-
-
-def _overlapping(group: list[_Found]) -> list[list[_Found]]:
-    clusters: list[list[_Found]] = []
-    end = 0
-    for member in sorted(group, key=lambda member: member.tensor.storage_offset()):
-        span = _span(member)
-        if span.start >= end:
-            clusters.append([])
-        clusters[-1].append(member)
-        end = max(end, span.stop)
-    return clusters
+def _digest_of(views: list[object]) -> bytes:
+    """An entry is hashed for each of its views, so it cannot list them."""
+    return xxhash.xxh3_128_digest(repr(views).encode())

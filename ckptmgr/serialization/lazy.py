@@ -24,9 +24,12 @@ class LazyTensor:
         is_dense: Whether its values, shape and strides are all that there is to it.
         stride: Its strides, unless it is row-major.
         wrap: A function that makes it a parameter or sets `requires_grad`, if the file says so.
+        base: The memory that it is a view of, if it shares that or is not row-major.
     """
 
-    __slots__ = ("address", "dtype", "is_dense", "nbytes", "reader", "shape", "stride", "wrap")
+    __slots__ = (
+        "address", "base", "dtype", "is_dense", "nbytes", "reader", "shape", "stride", "wrap",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class LazyTensor:
         is_dense: bool = True,
         stride: tuple[int, ...] | None = None,
         wrap: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        base: "Base | None" = None,
     ) -> None:
         if not (isinstance(shape, (list, tuple)) and isinstance(dtype, torch.dtype)):
             raise ValueError("a tensor's shape or dtype is not valid")
@@ -47,10 +51,11 @@ class LazyTensor:
         self.is_dense = is_dense
         self.stride = stride
         self.wrap = wrap
+        self.base = base
         self.nbytes = count * dtype.itemsize
 
     def at(self, reader: "TensorReader", address: object) -> "LazyTensor":
-        """Return the same tensor, to be read by another reader."""
+        """Return the same tensor, to be read by another reader, without its `base`."""
         return LazyTensor(self.shape, self.dtype, reader, address, True, self.stride, self.wrap)
 
     def slabs(self, address_of: Callable[[int], object]) -> list["StoredChunk"]:
@@ -67,11 +72,18 @@ class LazyTensor:
         return f"<{self.dtype} {list(self.shape)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        values = self.reader, self.address, self.is_dense, self.stride, self.wrap
-        return LazyTensor, (tuple(self.shape), self.dtype, *values)
+        values = self.reader, self.address, self.is_dense, self.stride, self.wrap, self.base
+        return type(self), (tuple(self.shape), self.dtype, *values)
 
     def __setstate__(self, state: object) -> NoReturn:
         raise TypeError("a pickle may not alter a tensor")
+
+
+class Base(NamedTuple):
+    """A flat tensor that can be read in place of its views, and where one view begins in it."""
+
+    run: LazyTensor
+    offset: int
 
 
 class StoredChunk(NamedTuple):

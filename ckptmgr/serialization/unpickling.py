@@ -58,6 +58,7 @@ def unpickle_lazily(
         scan = scan_pickle(data, location)
         try:
             tree = _Unpickler(data, builders, stand_ins).load()
+            builders.link_views()
             if stand_ins.are_used or scan.tangled:
                 tree = settle(tree, location, scan.end)
         except (CheckpointError, MemoryError):

@@ -19,6 +19,7 @@ Kind = type[T] | tuple[type[T], ...]
 
 SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size})
 
+_SHORT = 64
 _SEQUENCES = frozenset({list, tuple, set, frozenset, deque})
 _MAPPINGS = frozenset({dict, OrderedDict, Counter, defaultdict})
 _NAMESPACES = frozenset({Namespace, SimpleNamespace})
@@ -61,6 +62,53 @@ def find(tree: object, kind: Kind[T]) -> list[T]:
     found: dict[int, T] = {}
     _search([tree], kind, found, set())
     return list(found.values())
+
+
+def without_repeats(tree: object) -> tuple[object, list[tuple[KeyPath, KeyPath]]]:
+    """Return a copy of `tree` in which no container occurs twice, and the paths of those that did.
+
+    Each later occurrence gives way to the path of the first, and is listed after that path. Short
+    tuples of scalars do not count, since it is chance whether equal ones are one object.
+    """
+    first_paths: dict[int, KeyPath] = {}
+    repeats: list[tuple[KeyPath, KeyPath]] = []
+
+    def visit(path: KeyPath, value: Any) -> object:
+        kind = type(value)
+        if kind not in CONTAINERS:
+            return value
+        if kind is tuple and len(value) <= _SHORT and only_scalars(value):
+            return value
+        if id(value) in first_paths:
+            repeats.append((first_paths[id(value)], path))
+            return Ellipsis, first_paths[id(value)]
+        first_paths[id(value)] = path
+        return map_children(value, visit, path)
+
+    return visit((), tree), repeats
+
+
+def replace_at(tree: object, replacements: Iterable[tuple[KeyPath, object]]) -> object:
+    """Return a copy of `tree` with other values at some key paths.
+
+    A container that occurs twice needs only one of its paths.
+    """
+    changes: dict[int, dict[object, object]] = defaultdict(dict)
+    for (*way, last), replacement in replacements:
+        container: Any = tree
+        for key in way:
+            container = container[key]
+        changes[id(container)][last] = replacement
+    copies: dict[int, object] = {}
+
+    def visit(_: KeyPath, value: object) -> object:
+        if id(value) not in copies:
+            copied = map_children(value, visit)
+            own = changes.get(id(value))
+            copies[id(value)] = with_items(copied, own) if own else copied
+        return copies[id(value)]
+
+    return visit((), tree)
 
 
 def only_scalars(values: Iterable[object]) -> bool:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from ckptmgr.index.arrays import Array
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.objects.containers import are_alike, fits, with_live, without, write
+from ckptmgr.objects.containers import Sharing, are_alike, can_fill, fits, with_live, without, write
 from ckptmgr.objects.handler import Handler, Registration
-from ckptmgr.objects.loads import Load, LoadContext, Mismatch, Turn
+from ckptmgr.objects.loads import Load, LoadContext, Mismatch, Turn, do_nothing
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import revived
-from ckptmgr.objects.targets import Targets, can_stream
-from ckptmgr.objects.walk import contents, item_at
-from ckptmgr.serialization.lazy import LazyTensor
-from ckptmgr.serialization.walk import walk
+from ckptmgr.objects.targets import Targets
+from ckptmgr.objects.walk import contents, item_at, items_of
+from ckptmgr.serialization.plain import is_record
 
 _KEYED = (MutableMapping, Namespace)
 
@@ -28,62 +28,85 @@ class ContainerHandler(Handler):
     """
 
     turn = Turn.CONTAINERS
+    always_binds = True
 
     def __init__(self, registration: Registration) -> None:
         super().__init__(registration)
-        self._built: dict[KeyPath, set[object]] = {}
-        """The keys that the script gave each dict in it."""
+        self._built: dict[KeyPath, dict[object, int]] = {}
+        """The keys that the script gave each dict and dataclass in it, with their values' ids."""
         self._removed: set[str] = set()
         """Those of them that earlier launches of the run removed."""
 
     def note_built(self) -> None:
-        found = contents(self.bare, lambda value: isinstance(value, _KEYED))
-        self._built = {path: set(_keys(value)) for path, value in found}
+        self._built = {
+            path: {key: id(item) for key, item in items_of(value).items()}
+            for path, value in contents(self.bare, _has_keys, every_path=False)
+        }
 
     def capture(self) -> Any:
         return without(self.bare, self.peers.paths_in(self.name))
 
     def describe(self) -> ObjectMetadata:
-        """Name the script's keys that the run has removed, to tell them from keys that are new."""
+        """Name the script's keys that the run has removed, and those that it has repointed.
+
+        The first are told in this way from keys that are new. If the run has put one of the
+        script's values under a second key, the script still refers to it by the first.
+        """
         removed = set(self._removed)
-        for path, keys in self._built.items():
-            now = item_at(self.bare, path)
-            if isinstance(now, _KEYED):
-                removed.update(repr((*path, key)) for key in keys - _keys(now))
-        return {"removed": sorted(removed)}
+        still_there = set()
+        replaced: dict[KeyPath, int] = {}
+        for path, built in self._built.items():
+            container = item_at(self.bare, path)
+            if isinstance(container, _KEYED):
+                removed.update(repr((*path, key)) for key in built.keys() - _keys(container))
+            for key, item in items_of(container).items():
+                if key not in built or not can_fill(item):
+                    continue
+                if built[key] == id(item):
+                    still_there.add(id(item))
+                else:
+                    replaced[(*path, key)] = id(item)
+        repointed = [repr(path) for path, now in replaced.items() if now in still_there]
+        return {"removed": sorted(removed), "repointed": repointed}
 
     def parameters(self) -> Iterable[tuple[str, torch.Tensor]]:
-        found = contents(self.capture(), torch.is_tensor)
+        found = contents(self.capture(), torch.is_tensor, every_path=False)
         return [(_dotted(path), tensor) for path, tensor in found]
 
     def bind(self, saved: Saved, targets: Targets) -> object:
-        arrays = {path for path, kind, _ in saved.metadata.get("types", []) if kind == "array"}
-        inventory = self.peers.inventory()
-
-        def target(path: KeyPath, value: LazyTensor) -> object:
-            live = item_at(self.bare, path)
-            is_alike = can_stream(value, live) and live.dtype == value.dtype and path not in arrays
-            if is_alike and inventory.is_alone(live):
-                return targets.stream(value, live)
-            return targets.shards_like(value, live)
-
-        return walk(saved.value, LazyTensor, target)
+        sharing = self._sharing(saved.metadata)
+        is_in_a_module = self.peers.inventory().is_in_a_module
+        return targets.in_place(saved, self.capture(), sharing, is_in_a_module)
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         live = self.capture()
-        value = revived(saved, live)
+        value = revived(saved, live, context.claims.placed.values)
         if not are_alike(live, value):
             raise Mismatch(f"expected {_summary(live)}, found {_summary(value)}")
+        if isinstance(live, np.ndarray) and not live.flags.writeable:
+            return _unchanged(live, value)
         kept = [*self.peers.paths_in(self.name), *self._gained(value, saved.metadata)]
         _check_parameters(live, value, set(kept))
         value = with_live(value, self.bare, kept)
+        sharing = self._sharing(saved.metadata)
 
         def apply() -> None:
             self._removed = set(saved.metadata.get("removed", ()))
             context.claims.claim(self.bare)
-            write(self.bare, value, context.claims)
+            write(self.bare, value, context.claims, sharing)
 
         return Load(apply)
+
+    def _sharing(self, metadata: ObjectMetadata) -> Sharing:
+        if "repointed" not in metadata:
+            return Sharing()
+        paths = set(metadata["repointed"])
+        repointed = set()
+        for path in self._built if paths else ():
+            for key, item in items_of(item_at(self.bare, path)).items():
+                if repr((*path, key)) in paths:
+                    repointed.add(id(item))
+        return Sharing(is_recorded=True, repointed=repointed)
 
     def _gained(self, value: object, metadata: ObjectMetadata) -> list[KeyPath]:
         """Return the paths of the keys that the script has and the saved run never had."""
@@ -96,7 +119,7 @@ class ContainerHandler(Handler):
             live = item_at(self.bare, path)
             if not (isinstance(saved, _KEYED) and isinstance(live, _KEYED)):
                 continue
-            has_others = not _keys(saved) <= built
+            has_others = not _keys(saved) <= built.keys()
             for key in _keys(live):
                 if key not in built or key in _keys(saved) or repr((*path, key)) in removed:
                     continue
@@ -108,13 +131,29 @@ class ContainerHandler(Handler):
 
 def _check_parameters(live: object, value: object, kept: set[KeyPath]) -> None:
     """Refuse to replace or drop a parameter, which the optimizer that holds it would not notice."""
-    for path, parameter in contents(live, lambda item: isinstance(item, torch.nn.Parameter)):
+    for path, parameter in contents(live, _is_parameter, every_path=False):
         is_kept = any(path[:length] in kept for length in range(len(path) + 1))
         found = item_at(value, path)
         if not is_kept and not fits(parameter, found):
             raise Mismatch(
                 f"expected {_summary(parameter)} at {_dotted(path)}, found {_summary(found)}"
             )
+
+
+def _unchanged(read_only: Array, value: Array) -> Load:
+    if not np.array_equal(read_only, value, equal_nan=read_only.dtype.kind in "fc"):
+        raise Mismatch("it is a read-only array, and has other values in the file")
+    return Load(do_nothing)
+
+
+def _is_parameter(value: object) -> bool:
+    return isinstance(value, torch.nn.Parameter)
+
+
+def _has_keys(value: object) -> bool:
+    if type(value) in (tuple, np.ndarray, torch.Tensor):  # a replay buffer has millions
+        return False
+    return isinstance(value, _KEYED) or is_record(value)
 
 
 def _keys(value: Mapping[object, object] | Namespace) -> KeysView[object]:

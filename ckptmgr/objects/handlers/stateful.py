@@ -20,11 +20,16 @@ from ckptmgr.objects.saved_values import revived, with_new_containers
 from ckptmgr.objects.settings.averages import AverageSettings
 from ckptmgr.objects.settings.base import Settings
 from ckptmgr.objects.settings.optimizers import OptimizerSettings
+from ckptmgr.objects.targets import Targets
+from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import tensors_in
+from ckptmgr.serialization.walk import find
 
 
 class StatefulHandler(Handler):
     """An object whose saved state can be checked only by calling its `load_state_dict`."""
+
+    always_binds = True
 
     @classmethod
     def takes(cls, registration: Registration) -> bool:
@@ -39,14 +44,15 @@ class StatefulHandler(Handler):
     def capture(self) -> Any:
         return self.bare.state_dict()
 
+    def bind(self, saved: Saved, targets: Targets) -> object:
+        if not find(saved.value, LazyTensor):
+            return saved.value
+        return targets.new_memory(saved, self.live_state())
+
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         if saved.metadata.get("sharded"):
             self._require_live_shards()
-        try:
-            live = self.capture()
-        except Exception:  # some objects have no state until they are used or loaded
-            live = None
-        value = revived(saved, live)
+        value = revived(saved, self.live_state(), context.claims.placed.values)
 
         def apply() -> None:
             self.bare.load_state_dict(with_new_containers(value))  # it may run twice

@@ -9,8 +9,8 @@ from ckptmgr.serialization.plain.reviving import (
     child_of,
     map_tensors,
     rebuild_subclass,
-    replace_at,
     revive,
+    revive_with,
     tensors_in,
 )
 
@@ -23,8 +23,8 @@ __all__ = [
     "is_wrapper_subclass",
     "map_tensors",
     "rebuild_subclass",
-    "replace_at",
     "revive",
+    "revive_with",
     "settings_of",
     "tensors_in",
     "to_plain",

@@ -4,31 +4,43 @@ from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 from pathlib import PurePath
+from sys import intern
 from typing import Any
 
 import numpy as np
 import torch
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.index.arrays import Array, as_tensor, is_numeric
 from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.index.shards import PLAIN_TENSORS, ShardedTensor, as_sharded, is_sharded
 from ckptmgr.index.tensors import why_unsavable
+from ckptmgr.serialization.plain.buffers import describe_dtype
 from ckptmgr.serialization.plain.kinds import FACTORIES, Note, is_wrapper_subclass, settings_of
 from ckptmgr.serialization.walk import SCALARS, only_scalars
 
 MAX_DEPTH = 50  # in pickle a level can count three times against the reader's limit
 
 _MAX_INT_BITS = 2039  # past this, pickle needs an opcode that torch.load refuses
-_ATOMS = (SCALARS - {int}) | {complex, bytes, torch.device, torch.layout, torch.qscheme}
+_ATOMS = (SCALARS - {int}) | {complex, torch.device, torch.layout, torch.qscheme}
 _ONLY_TEXT = frozenset({str})
+
+# Bytes and arrays of text are what `torch.load` gives back only if they lie in the pickle, which
+# every rank holds several times over. So only short ones do, and the first of the longer ones.
+_SHORT_BYTES = 256
+_MOST_PICKLED_BYTES = 1 << 20
 
 
 def to_plain(
     value: object, name: str, sharded: dict[int, ShardedTensor] | None = None
 ) -> tuple[Any, list[Note]]:
-    """Return `value` with every container copied, and the notes. Tensors are not copied.
+    """Return `value` with every container copied, and the notes. What is shared stays so.
+
+    Tensors are not copied, and arrays become tensors over the same memory.
 
     `name` starts the key path in an error. Sharded tensors are refused unless `sharded` is given,
     which then collects a `ShardedTensor` for each of them, by id.
@@ -47,18 +59,63 @@ def describe_subclass(tensor: Any) -> dict[str, Any]:
     return detail
 
 
+@dataclass(slots=True)
+class _Converted:
+    """A value that may occur again."""
+
+    original: object
+    """It is held, so that its id is not used again."""
+    plain: object
+    depth: int
+    first_note: int
+    note_count: int
+    own_notes: list[Note] | None = None
+    """Its notes with paths that begin at itself, once it has occurred again."""
+
+
 class _Converter:
     def __init__(self, name: str, sharded: dict[int, ShardedTensor] | None) -> None:
         self._name = name
         self._sharded = sharded
+        self._converted: dict[int, _Converted] = {}
+        self._pickled_bytes = 0
         self.notes: list[Note] = []
 
     def convert(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind in _ATOMS or (kind is int and value.bit_length() <= _MAX_INT_BITS):
             return value
+        if kind is bytes and len(value) < _SHORT_BYTES:
+            return value
+        if id(value) in self._converted:
+            return self._again(self._converted[id(value)], path)
+        first_note = len(self.notes)
+        plain = self._first_time(value, path)
+        note_count = len(self.notes) - first_note
+        self._converted[id(value)] = _Converted(value, plain, len(path), first_note, note_count)
+        return plain
+
+    def _again(self, converted: _Converted, path: KeyPath) -> object:
+        """Each occurrence gets a note, since a load may take some key paths and leave others."""
+        if converted.note_count == 1:
+            first_path, kind, detail = self.notes[converted.first_note]
+            self.notes.append((path + first_path[converted.depth :], kind, detail))
+        elif converted.note_count:
+            self.notes.append((path, "again", self._own_notes(converted)))
+        return converted.plain
+
+    def _own_notes(self, converted: _Converted) -> list[Note]:
+        if converted.own_notes is None:
+            notes = self.notes[converted.first_note : converted.first_note + converted.note_count]
+            depth = converted.depth
+            converted.own_notes = [(path[depth:], kind, detail) for path, kind, detail in notes]
+        return converted.own_notes
+
+    def _first_time(self, value: Any, path: KeyPath) -> object:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
+        if isinstance(value, np.ndarray):
+            return self._array(value, path)
         if len(path) > MAX_DEPTH:
             raise self._refusal(path[:4], f"it holds itself, or nests over {MAX_DEPTH} deep")
         if isinstance(value, dict):
@@ -130,7 +187,8 @@ class _Converter:
         result = []
         changed = []
         for key in keys:
-            if type(key) is str or (type(key) is int and key.bit_length() <= _MAX_INT_BITS):
+            is_small_int = type(key) is int and key.bit_length() <= _MAX_INT_BITS
+            if is_small_int or type(key) in (str, bytes):
                 result.append(key)
                 continue
             plain, notes = to_plain(key, f"a key of {show_path(self._name, path)}")
@@ -153,7 +211,7 @@ class _Converter:
         if isinstance(value, deque):
             self.notes.append((path, "deque", value.maxlen))
         elif hasattr(value, "_fields"):
-            self.notes.append((path, "namedtuple", None))
+            self.notes.append((path, "namedtuple", _name_of_class(type(value))))
         return tuple(items) if isinstance(value, tuple) else items
 
     def _other(self, value: object, path: KeyPath) -> object:
@@ -161,10 +219,10 @@ class _Converter:
             plain, _ = to_plain(value.value, show_path(self._name, path))
             member = type(value).__module__, type(value).__qualname__, value.name
             return self._noted(plain, path, "enum", member)
-        if isinstance(value, np.ndarray):
-            return self._noted(self._numpy(value, path), path, "array", value.dtype.str)
         if isinstance(value, np.generic):
-            return self._noted(self._numpy(value, path), path, "scalar", value.dtype.str)
+            return self._numpy_scalar(value, path)
+        if isinstance(value, bytes | bytearray):
+            return self._bytes(value, path)
         if isinstance(value, PurePath):
             return self._noted(str(value), path, "path", None)
         settings = settings_of(value)
@@ -176,8 +234,6 @@ class _Converter:
         return self._as_builtin(value, path)
 
     def _as_builtin(self, value: object, path: KeyPath) -> object:
-        if isinstance(value, bytearray):
-            return bytearray(value)
         if isinstance(value, str):
             return str.__str__(value)
         if isinstance(value, float):
@@ -188,14 +244,34 @@ class _Converter:
             raise self._refusal(path, f"torch.load reads no int over {_MAX_INT_BITS} bits")
         return int(value)
 
-    def _numpy(self, value: "np.ndarray[Any, Any] | np.generic", path: KeyPath) -> object:
-        dtype = value.dtype
-        is_long_double = dtype.char in "gG"
-        if type(value).__name__ == "MaskedArray" or dtype.kind not in "biufcSU" or is_long_double:
-            raise self._refusal(path, f"a {type(value).__name__} of {dtype} is not plain data")
-        if dtype.kind in "SU" or isinstance(value, np.generic):
-            return value.tolist()
-        return torch.from_numpy(np.array(value, dtype=dtype.newbyteorder("=").str, order="C"))
+    def _array(self, array: Array, path: KeyPath) -> object:
+        dtype = array.dtype
+        description = describe_dtype(dtype)
+        if description is None or type(array).__name__ == "MaskedArray":
+            raise self._refusal(path, f"a {type(array).__name__} of {dtype} is not plain data")
+        self.notes.append((path, "array", description))
+        if dtype.kind in "SU" and self._fits_in_pickle(array.nbytes):
+            return array.tolist()
+        return as_tensor(array)
+
+    def _numpy_scalar(self, value: np.generic, path: KeyPath) -> object:
+        if is_numeric(value.dtype) or value.dtype.kind in "SU":
+            return self._noted(value.item(), path, "scalar", intern(value.dtype.str))
+        return self._noted(self._array(np.array(value), path), path, "element", None)
+
+    def _bytes(self, value: bytes | bytearray, path: KeyPath) -> object:
+        kind = bytes if isinstance(value, bytes) else bytearray
+        if self._fits_in_pickle(len(value)):
+            return kind(value)
+        return self._noted(as_tensor(value), path, kind.__name__, None)
+
+    def _fits_in_pickle(self, size: int) -> bool:
+        if size < _SHORT_BYTES:
+            return True
+        if self._pickled_bytes + size > _MOST_PICKLED_BYTES:
+            return False
+        self._pickled_bytes += size
+        return True
 
     def _noted(self, plain: object, path: KeyPath, kind: str, detail: object) -> object:
         self.notes.append((path, kind, detail))
@@ -206,6 +282,11 @@ class _Converter:
             f"Cannot save {show_path(self._name, path)}: {reason}. Leave it out, or turn it into "
             "tensors, numbers, strings, lists and dicts."
         )
+
+
+@lru_cache(256)  # so that a buffer's many notes have one in common
+def _name_of_class(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
 
 
 def _name_of_factory(factory: object) -> str | None:
@@ -223,4 +304,4 @@ def _has_huge_int(values: Iterable[Any]) -> bool:
 def _is_key(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_key, value))
-    return type(value) is int or type(value) in _ATOMS
+    return type(value) in (int, bytes) or type(value) in _ATOMS

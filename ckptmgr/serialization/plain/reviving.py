@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.serialization.plain.buffers import as_array, as_bytes, as_element
 from ckptmgr.serialization.plain.kinds import (
     FACTORIES,
     Note,
@@ -23,35 +23,26 @@ from ckptmgr.serialization.plain.kinds import (
     is_wrapper_subclass,
     settings_of,
 )
-from ckptmgr.serialization.walk import items_of, leaves, walk, with_items
+from ckptmgr.serialization.walk import SCALARS, items_of, leaves, map_children, walk, with_items
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class _Notes:
-    """The notes at one key path, and those below it."""
-
-    here: list[tuple[str, object]] = field(default_factory=list)
-    below: dict[object, "_Notes"] = field(default_factory=dict)
+Reviver = Callable[[Any, Any, object], object]
+"""Undoes one kind of conversion, given the plain value, the note's detail and the live value."""
 
 
 def revive(value: Any, notes: Iterable[Note], live: object = None) -> Any:
     """Undo `to_plain`. No class is imported: those that a file cannot name come from `live`."""
-    root = _Notes()
-    for path, kind, detail in notes:
-        node = root
-        for key in path:
-            if key not in node.below:
-                node.below[key] = _Notes()
-            node = node.below[key]
-        node.here.append((kind, detail))
-    return _undo(value, root, live)
+    return revive_with(_REVIVERS, value, notes, live)
 
 
-def replace_at(value: object, replacements: Iterable[tuple[KeyPath, object]]) -> object:
-    """Return plain data with other values at some key paths."""
-    return revive(value, [(path, "replaced", item) for path, item in replacements])
+def revive_with(
+    revivers: Mapping[str, Reviver], value: Any, notes: Iterable[Note], live: object = None
+) -> Any:
+    """Act on some kinds of note, and leave the rest of `value` as plain data."""
+    reviving = _Reviving(revivers)
+    return reviving.undo(value, reviving.sorted_by_path(notes), live)
 
 
 def rebuild_subclass(inner: dict[str, Any], detail: Mapping[str, Any], live: Any) -> Any:
@@ -101,23 +92,93 @@ def map_tensors(
     kind: type[T] = torch.Tensor,  # type: ignore[assignment]
 ) -> Any:
     """Return plain data with `change(tensor, what stands there in live)` for each tensor."""
+    made: dict[int, object] = {}
+
+    def visit(value: object, live: object) -> object:
+        if isinstance(value, kind):
+            return change(value, live)
+        if id(value) not in made:
+            inside = with_quick_lookup(live)
+            made[id(value)] = map_children(
+                value, lambda path, child: visit(child, child_of(inside, path[0]))
+            )
+        return made[id(value)]
+
     if live is None:
         return walk(value, kind, lambda _, tensor: change(tensor, None))
-    return walk(value, kind, lambda path, tensor: change(tensor, reduce(child_of, path, live)))
+    return visit(value, live)
 
 
-def _undo(value: object, notes: _Notes, live: object) -> object:
-    if notes.below:
+def with_quick_lookup(live: object) -> object:
+    """Return a container for many calls of `child_of`. A deque is slow to index in its middle."""
+    return list(live) if isinstance(live, deque) else live
+
+
+@dataclass(slots=True)
+class _Notes:
+    """The notes at one key path, and those below it."""
+
+    here: list[tuple[str, Any]] = field(default_factory=list)
+    below: dict[object, "_Notes"] = field(default_factory=dict)
+
+
+class _Reviving:
+    """Undoes each conversion of a value once, however often the value occurs."""
+
+    def __init__(self, revivers: Mapping[str, Reviver]) -> None:
+        self._revivers = revivers
+        self._with_items: dict[int, object] = {}
+        self._revived: dict[object, object] = {}
+        self._repeated: dict[int, _Notes] = {}
+        self._held: list[object] = []  # so that no id is used again
+
+    def sorted_by_path(self, notes: Iterable[Note]) -> _Notes:
+        root = _Notes()
+        for path, kind, detail in notes:
+            if kind != "again" and kind not in self._revivers:
+                continue
+            node = root
+            for key in path:
+                if key not in node.below:
+                    node.below[key] = _Notes()
+                node = node.below[key]
+            node.here.append((kind, detail))
+        return root
+
+    def undo(self, value: object, notes: _Notes, live: object) -> object:
+        if notes.below:
+            if id(value) not in self._with_items:
+                self._with_items[id(value)] = self._undo_items(value, notes, live)
+            value = self._with_items[id(value)]
+        for kind, detail in notes.here:
+            if kind != "again":
+                value = self._undo_one(value, kind, detail, live)
+                continue
+            if id(detail) not in self._repeated:
+                self._repeated[id(detail)] = self.sorted_by_path(detail)
+            value = self.undo(value, self._repeated[id(detail)], live)
+        return value
+
+    def _undo_items(self, value: object, notes: _Notes, live: object) -> object:
         items = items_of(value)
+        inside = with_quick_lookup(live)
         changed = {}
         for key, below in notes.below.items():
             if key in items:  # a caller may have left some out
-                changed[key] = _undo(items[key], below, child_of(live, key))
-        if changed:
-            value = with_items(value, changed)
-    for kind, detail in notes.here:
-        value = _REVIVERS[kind](value, detail, live)
-    return value
+                changed[key] = self.undo(items[key], below, child_of(inside, key))
+        self._held.append(value)
+        return with_items(value, changed) if changed else value
+
+    def _undo_one(self, value: object, kind: str, detail: object, live: object) -> object:
+        if type(value) in SCALARS or kind == "enum":
+            return self._revivers[kind](value, detail, live)
+        # Arrays of two dtypes may have the same bytes.
+        key = id(value), kind, repr(detail) if kind == "array" else None
+        # A dataclass that has stayed a dict may yet meet a live one.
+        if key not in self._revived or self._revived[key] is value:
+            self._revived[key] = self._revivers[kind](value, detail, live)
+            self._held.append(value)
+        return self._revived[key]
 
 
 def _loaded_class(module: str, qualified_name: str, live: object) -> Any:
@@ -128,12 +189,6 @@ def _loaded_class(module: str, qualified_name: str, live: object) -> Any:
     for part in qualified_name.split("."):
         kind = getattr(kind, "__dict__", {}).get(part)
     return kind
-
-
-def _revive_array(value: object, dtype: str, live: object) -> object:
-    if isinstance(value, torch.Tensor):
-        value = value.numpy()
-    return np.array(value, dtype=dtype)
 
 
 def _revive_defaultdict(value: Any, name: str, live: object) -> object:
@@ -159,10 +214,20 @@ def _revive_keys(value: Any, changed: list[tuple[object, list[Note]]], live: obj
     return type(value)({keys.get(key, key): item for key, item in value.items()})
 
 
-def _revive_namedtuple(value: Any, detail: None, live: Any) -> object:
-    if hasattr(live, "_fields") and len(live) == len(value):
-        return live._make(value)
-    return value
+def _revive_namedtuple(value: Any, name: tuple[str, str] | None, live: object) -> object:
+    kind = type(live)
+    if name is not None and not _is_namedtuple(kind, len(value)):
+        kind = _loaded_class(*name, live)
+    if not _is_namedtuple(kind, len(value)):
+        return value
+    return tuple.__new__(kind, value)  # type: ignore[type-var]
+
+
+def _is_namedtuple(kind: object, length: int) -> bool:
+    if not (isinstance(kind, type) and issubclass(kind, tuple)):
+        return False
+    fields = getattr(kind, "_fields", None)
+    return fields is not None and len(fields) == length
 
 
 def _revive_settings(value: Any, is_namespace: bool, live: object) -> object:
@@ -175,16 +240,18 @@ def _revive_settings(value: Any, is_namespace: bool, live: object) -> object:
     return Namespace(**value) if is_namespace else value
 
 
-_REVIVERS: dict[str, Callable[[Any, Any, object], object]] = {
-    "array": _revive_array,
+_REVIVERS: dict[str, Reviver] = {
+    "array": lambda value, dtype, live: as_array(value, dtype),
+    "bytearray": lambda value, detail, live: as_bytes(value, bytearray),
+    "bytes": lambda value, detail, live: as_bytes(value, bytes),
     "defaultdict": _revive_defaultdict,
     "deque": lambda value, maxlen, live: deque(value, maxlen),
+    "element": lambda value, detail, live: as_element(value),
     "enum": _revive_enum,
     "frozenset": lambda value, detail, live: frozenset(value),
     "keys": _revive_keys,
     "namedtuple": _revive_namedtuple,
     "path": lambda value, detail, live: Path(value),
-    "replaced": lambda value, replacement, live: replacement,
     "scalar": lambda value, dtype, live: np.dtype(dtype).type(value),
     "settings": _revive_settings,
     "subclass": rebuild_subclass,

@@ -24,7 +24,14 @@ from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
 from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.loading.reach import Reach
-from ckptmgr.loading.request import ResumeRequest, ResumeSource, Run, check_names, check_winner
+from ckptmgr.loading.request import (
+    ResumeRequest,
+    ResumeSource,
+    Run,
+    check_allow_missing,
+    check_names,
+    check_winner,
+)
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.deepspeed.progress import Accumulation
@@ -320,7 +327,8 @@ class CheckpointManager:
             start: The next N, for a `source` outside the run's folder. It overrides any N in that
                 file, and is ignored once the run goes on from a checkpoint of its own.
             skip: Names of objects to leave as they are; `"rng"` is the global random streams.
-            allow_missing: Names of objects that the file need not have.
+            allow_missing: Names of objects that the file need not have, and key patterns such as
+                `"model.head.*"` for tensors that are new, or have gained rows.
             settings: Who wins where the script has changed a setting, such as the learning rate.
                 By default the script does, unless the number of ranks or a loader's length has
                 changed too, or the file is another tool's.
@@ -516,8 +524,8 @@ class CheckpointManager:
     ) -> ResumeRequest:
         self._registry.refresh(is_resume=True)
         skipped = check_names(self._registry, "skip", skip)
-        optional = check_names(self._registry, "allow_missing", allow_missing)
-        return ResumeRequest(source, skipped, optional, check_winner(settings))
+        optional, patterns = check_allow_missing(self._registry, allow_missing)
+        return ResumeRequest(source, skipped, optional, patterns, check_winner(settings))
 
     def _restore(self, request: ResumeRequest) -> Resumed:
         self._staging.release()  # the file needs the room

@@ -9,7 +9,10 @@ from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.frozen.checking import ShardedHashes, hash_shards
 from ckptmgr.loading.adoption import Adoption, resumed_run
 from ckptmgr.loading.average_starts import Average, plan_starts
+from ckptmgr.loading.delivery import Values
 from ckptmgr.loading.foreign_keys import respell
+from ckptmgr.loading.growth.fitting import grow
+from ckptmgr.loading.growth.gains import patterns_needed
 from ckptmgr.loading.misfits import Misfits
 from ckptmgr.loading.opening import Opened, widest_access
 from ckptmgr.loading.outcome import Before, note_before
@@ -17,7 +20,7 @@ from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.restore import Planned, Restore
 from ckptmgr.loading.selection import Offer, Selection, select
 from ckptmgr.logs import Notice
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import EXTRAS, Registry
 from ckptmgr.objects.settings.settling import Terms
 from ckptmgr.objects.settings.sizes import saved_epoch_length
 
@@ -40,24 +43,27 @@ class ResumePlan(NamedTuple):
 def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitStack) -> ResumePlan:
     """Plan to load an opened checkpoint. Any rank that opens it too keeps it open with `files`."""
     registry = run.registry
-    restore = Restore(
-        coordinator=run.coordinator,
-        links=run.links,
-        handlers=registry.handlers,
-        location=opened.file.path,
-        refusal=partial(_refusal, request, opened.file.path),
-        device=opened.device,
-        opener=opened.candidate.home.rank,
-        peers=registry,
-        hasher=run.base.hasher,
-    )
     with run.coordinator.phase("plan", has_collectives=True) as phase, registry.one_inventory():
         access = widest_access(run, opened, files)
         selection = _select(run, request, opened)
-        values = selection.values
+        restore = Restore(
+            coordinator=run.coordinator,
+            links=run.links,
+            handlers=registry.handlers,
+            location=opened.file.path,
+            refusal=partial(_refusal, registry, request, selection.values, opened.file.path),
+            device=opened.device,
+            opener=opened.candidate.home.rank,
+            peers=registry,
+            hasher=run.base.hasher,
+        )
+        grown = grow(registry, selection.values, access, request.patterns)
+        values = grown.values
         starts = plan_starts(registry, values, request.skip)
         before = note_before(registry, values, starts.averages)
-        planned = restore.plan(phase, access, values, misfits=starts.misfits)
+        planned = restore.plan(
+            phase, grown.access, values, misfits=starts.misfits, targets=grown.targets
+        )
         modules = {name: registry.handlers[name].module for name in values}
         about = {name: saved.metadata for name, saved in values.items()}
         frozen = hash_shards(phase, modules, about, restore.hasher)
@@ -73,7 +79,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         before=before,
         adoption=adoption.value,
         left_out=left_out.value,
-        warnings=selection.warnings,
+        warnings=[*selection.warnings, *grown.warnings],
     )
 
 
@@ -115,14 +121,21 @@ def _adoption(run: Run, opened: Opened) -> Adoption | None:
     return resumed_run(run.folders, ranking, choice, opened.candidate, opened.file, opened.number)
 
 
-def _refusal(request: ResumeRequest, location: str, misfits: Misfits) -> MismatchError:
+def _refusal(
+    registry: Registry, request: ResumeRequest, values: Values, location: str, misfits: Misfits
+) -> MismatchError:
     name, *others = misfits
     also = f" {join_truncated(others)} cannot be loaded either." if others else ""
     if "model" in misfits:  # to skip it would be to go on from N with random weights
         advice = "begin a new run from the weights that do fit, with init_from="
     else:
         advice = f"call {request.call_with('skip', [*sorted(request.skip), *misfits])}"
-    return MismatchError(
+    text = (
         f"{name} does not fit {location}: {misfits[name].reason}.{also} Nothing was restored. "
         f"Build it as it was saved, or {advice}."
     )
+    needed = patterns_needed(registry, values, request.patterns)
+    if needed:
+        call = request.call_with("allow_missing", [*sorted(request.allow_missing), *needed])
+        text += f" If it has grown on purpose, call {call} to keep all that it had."
+    return MismatchError(text)

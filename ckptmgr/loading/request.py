@@ -11,6 +11,7 @@ from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.frozen.base import FrozenBase
+from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.loading.reach import Reach
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, Registry
 from ckptmgr.objects.settings.settling import Winner
@@ -18,6 +19,7 @@ from ckptmgr.storage import Location
 
 ResumeSource = int | CheckpointInfo | Location | None
 
+_Names = str | Iterable[str] | None
 _NAMES_BY_FILE_KEY = {key: name for name, key in FILE_KEYS.items()}
 
 
@@ -40,6 +42,9 @@ class ResumeRequest(NamedTuple):
     source: ResumeSource = None
     skip: Collection[str] = ()
     allow_missing: Collection[str] = ()
+    """The names of objects, and the key patterns."""
+    patterns: KeyPatterns = KeyPatterns()
+    """Those of `allow_missing`."""
     settings: Winner | None = None
     trust: bool = False
     start: int | None = None
@@ -59,15 +64,39 @@ def check_winner(given: Winner | None) -> Winner | None:
     return given
 
 
-def check_names(registry: Registry, keyword: str, given: str | Iterable[str] | None) -> set[str]:
+def check_allow_missing(registry: Registry, given: _Names) -> tuple[set[str], KeyPatterns]:
+    """Return all that `allow_missing` names, and the key patterns among that."""
+    texts = _as_texts(given)
+    patterns = [text for text in texts if _is_pattern(registry, text)]
+    names = check_names(registry, "allow_missing", [text for text in texts if text not in patterns])
+    return {*names, *patterns}, KeyPatterns(patterns)
+
+
+def check_names(registry: Registry, keyword: str, given: _Names) -> set[str]:
     """Return the names in `skip` or `allow_missing`, with all that their containers hold."""
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    texts = [str(item) for item in items if item is not None]
+    texts = _as_texts(given)
     under = registry.names_under(_NAMES_BY_FILE_KEY.get(text, text) for text in texts)
     unknown = sorted(name for name, held in under.items() if not held and name not in KEYWORDS)
     if unknown:
+        hint = ""
+        if keyword == "allow_missing":
+            hint = f" A key pattern begins with one of those, as 'model.{unknown[0]}' does."
         raise CheckpointError(
             f"{keyword} names {join_truncated(unknown)}, but the only registered objects are "
-            f"{', '.join(registry.handlers)}."
+            f"{', '.join(registry.handlers)}.{hint}"
         )
     return set(under).union(*under.values())
+
+
+def _as_texts(given: _Names) -> list[str]:
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [str(item) for item in items if item is not None]
+
+
+def _is_pattern(registry: Registry, text: str) -> bool:
+    """Tell whether a text may name keys inside an object, where a name is for a whole one."""
+    if registry.names_under([text])[text] or not ("." in text or "*" in text):
+        return False
+    head = KeyPatterns([text.partition(".")[0]])
+    names = [*registry.handlers, *KEYWORDS]
+    return any(head.matches(name) or text.startswith(f"{name}.") for name in names)

@@ -91,9 +91,10 @@ class Restore:
         *,
         checks: Mapping[LazyTensor, Sequence[Check]] | None = None,
         misfits: Misfits | None = None,
+        targets: Targets | None = None,
     ) -> Planned:
         """Plan, by the end of `phase`, how this rank is to get the tensors in `values`."""
-        targets = Targets()
+        targets = targets or Targets()
         found = dict(misfits or {})
         bound = {}
         with self.peers.one_inventory():

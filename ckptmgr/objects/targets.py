@@ -45,6 +45,18 @@ class Targets:
             self.late.setdefault(saved, []).append(live)
         return live if self._bound[id(live)] is saved else saved
 
+    def stream_part(
+        self, saved: LazyTensor, live: torch.Tensor, part: torch.Tensor
+    ) -> torch.Tensor:
+        """Have only a view of `live` filled before the load."""
+        self._bound[id(live)] = saved
+        self.late.setdefault(saved, []).append(part)
+        return live
+
+    def read_into(self, saved: LazyTensor, separate: torch.Tensor) -> None:
+        """Have a tensor that no object holds filled before the checks."""
+        self.early.setdefault(saved, []).append(separate)
+
     def shards_like(self, saved: LazyTensor, live: Any) -> torch.Tensor | LazyTensor:
         """If `live` is sharded, have only this rank's shards read, into a separate tensor."""
         if not is_sharded(live):
@@ -57,7 +69,7 @@ class Targets:
         ]
         target = ShardedTensor.of(saved.shape, saved.dtype, shards)
         target.rule = as_sharded(live).rule
-        self.early.setdefault(saved, []).append(target)
+        self.read_into(saved, target)
         return target
 
     def new_memory(self, saved: Saved, live: object) -> object:

@@ -154,7 +154,7 @@ def test_the_first_save_warns_of_keys_that_the_module_writes_and_cannot_read(tmp
 
 
 def advised(error):
-    return literal_eval(re.search(r"skip=(\[.*\])\)", str(error))[1])
+    return literal_eval(re.search(r"skip=(\[.*?\])\)", str(error))[1])
 
 
 @pytest.mark.parametrize(("saved", "live"), [(2, 1), (1, 2)])

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ckptmgr.objects.inner_optimizers import inner_optimizers, state_of
 from ckptmgr.objects.loads import Action
-from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.optimizer_groups import Group, options_of
 from ckptmgr.objects.settings.base import Changes, Setting, Settings, Values, is_from_first_launch
 from ckptmgr.objects.settings.values import (
@@ -44,6 +44,21 @@ def key_of(index: int, option: str) -> str:
 def option_in(key: str) -> str:
     """Return the option that a key stands for."""
     return key.partition("].")[2]
+
+
+def with_groups_moved(metadata: ObjectMetadata, moved: Mapping[int, int]) -> ObjectMetadata:
+    """Return what a file records of an optimizer, with other positions for its groups."""
+    prefixes = {key_of(old, ""): key_of(new, "") for old, new in moved.items()}
+
+    def renamed(record: Values) -> Values:
+        split = ((key.removesuffix(option_in(key)), option_in(key)) for key in record)
+        return {prefixes.get(group, group) + name: record[group + name] for group, name in split}
+
+    result = metadata.copy()
+    result["settings"] = renamed(metadata.get("settings") or {})
+    if "overruled" in metadata:
+        result["overruled"] = renamed(metadata["overruled"])
+    return result
 
 
 def has_stepped(optimizer: object) -> bool:

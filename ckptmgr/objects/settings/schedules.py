@@ -111,6 +111,8 @@ def _old_rates(
     """Return the rates that the old schedule gave at the saved step."""
     is_alone = len(members) == 1
     last = [as_number(rate) for rate in members[0].saved.value.get("_last_lr", ())]
+    if len(last) != len(new[0].optimizer.param_groups):  # the model has gained a group
+        return []
     fallback = last if is_alone else []
     if (is_alone and replay.forgets_rate(new[0])) or not all(map(_can_rebuild, members)):
         return fallback
@@ -118,7 +120,7 @@ def _old_rates(
         twins = _twins(members, [each.settings.latest_in(each.saved) for each in members])
         _give_old_options(twins, members, of_optimizer)
         replay.advance_all(twins, [member.steps() or 0 for member in members])
-    except Exception:  # as when the model has gained a group since
+    except Exception:  # the new schedule does not depend on it
         return fallback
     return [as_number(group["lr"]) for group in twins[0].optimizer.param_groups]
 

@@ -98,8 +98,7 @@ class Settled:
     def _show_rates_to_schedulers(self, schedule: _Schedule) -> None:
         """Keep `get_last_lr()` true."""
         for settings in _schedulers(schedule, self._cases).values():
-            last = getattr(settings.scheduler, "_last_lr", None)
-            if isinstance(last, list) and len(last) == len(schedule.groups):
+            if schedule.groups and isinstance(getattr(settings.scheduler, "_last_lr", None), list):
                 settings.scheduler._last_lr = [copied(group["lr"]) for group in schedule.groups]
 
     def _notices(self) -> list[Notice]:

@@ -6,7 +6,7 @@ torchrun --nproc-per-node 2 examples/train_accelerate.py runs/accelerate --cpu
 import argparse
 
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -14,9 +14,7 @@ from ckptmgr import CheckpointManager, Every, Keep
 
 
 def train(directory, steps, cpu):
-    # The first lets the loader save its place (it needs torchdata), the second its order.
-    loading = DataLoaderConfiguration(use_stateful_dataloader=True, use_seedable_sampler=True)
-    accelerator = Accelerator(cpu=cpu, dataloader_config=loading)
+    accelerator = Accelerator(cpu=cpu)
     set_seed(0)
     inputs = torch.randn(160, 8)
     loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), 16, shuffle=True)
@@ -31,13 +29,12 @@ def train(directory, steps, cpu):
         optimizer=optimizer,
         scheduler=scheduler,
         scaler=accelerator.scaler,
-        rank_state={"loader": loader},
+        state={"loader": loader},
         every=Every(count=10),
         keep=Keep(last=2),
     )
     step = mgr.resume()
     while step < steps:
-        loader.set_epoch(step // len(loader))
         for x, y in loader:
             accelerator.backward(torch.nn.functional.mse_loss(model(x), y))
             optimizer.step()

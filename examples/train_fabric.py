@@ -7,8 +7,7 @@ import argparse
 
 import torch
 from lightning.fabric import Fabric
-from torch.utils.data import DistributedSampler, TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from ckptmgr import CheckpointManager, Every, Keep
 
@@ -22,21 +21,18 @@ def train(directory, steps, cpu):
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 1))
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), lr=0.01))
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-    sampler = DistributedSampler(data)
-    stateful = StatefulDataLoader(data, 16, sampler=sampler)
-    loader = fabric.setup_dataloaders(stateful)
+    loader = fabric.setup_dataloaders(DataLoader(data, 16, shuffle=True))
 
     mgr = CheckpointManager(
         directory,
         model=model,
         optimizer=optimizer,
         scheduler=scheduler,
-        rank_state={"loader": stateful},  # Fabric's wrapper has no state_dict
+        state={"loader": loader},
         every=Every(count=10),
         keep=Keep(last=2),
     )
     step = mgr.resume()
-    sampler.seed += step // len(loader)  # Fabric counts the sampler's epochs from 0 at every launch
     while step < steps:
         for x, y in loader:
             fabric.backward(torch.nn.functional.mse_loss(model(x), y))

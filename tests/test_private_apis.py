@@ -26,7 +26,7 @@ HOMES = {
         "_state_dict_pre_hooks",
     ],
     "ranks/declared.py": ["_ddp_params_and_buffers_to_ignore", "_ignored_params"],
-    "objects/handlers/loaders.py": ["_iterator", "_sampler_iter"],
+    "data/internals.py": ["_iterator", "_sampler_iter", "_get_iterator", "_num_yielded"],
     "distributed/coordinator.py": ["_get_process_group_store"],
     "schedule/signals.py": ["_set_worker_signal_handlers"],
     "devices.py": ["_host_emptyCache"],

@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from ckptmgr.data.seeds import seed_from, seed_host
+from ckptmgr.data.seeds import SharedSeed, seed_from, seed_host
 from ckptmgr.distributed import is_distributed
 from ckptmgr.errors import CheckpointError
 
@@ -29,7 +29,8 @@ class ElasticLoader:
         dataset: Anything with `__len__` and `__getitem__`.
         batch_size: Samples for each rank and step.
         shuffle: Give each epoch an order of its own.
-        seed: Decides those orders and the workers' random numbers. The same on every rank.
+        seed: Decides those orders and the workers' random numbers. It must be the same on every
+            rank. By default it is what rank 0 has passed to `torch.manual_seed`.
         drop_last: Leave out an epoch's last step if it is short, instead of padding it.
         process_group: The ranks that share the data. By default, all.
         **options: For `DataLoader`, such as `num_workers`, `collate_fn` and `pin_memory`.
@@ -44,28 +45,32 @@ class ElasticLoader:
         batch_size: int = 1,
         *,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         process_group: "dist.ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
             raise CheckpointError(
-                "ElasticLoader needs a dataset with __len__ and __getitem__. For a stream, put "
-                "torchdata's StatefulDataLoader in rank_state."
+                "ElasticLoader needs a dataset with __len__ and __getitem__. For a stream, "
+                "register a DataLoader."
             )
         if type(batch_size) is not int or batch_size < 1:
             raise CheckpointError(f"batch_size must be a positive int, not {batch_size!r}.")
         if taken := [name for name in _OURS if name in options]:
             raise CheckpointError(f"ElasticLoader decides the order itself. Leave out {taken[0]}.")
-        self.dataset, self.batch_size = dataset, batch_size
-        self._shuffle, self._seed, self._drop_last = bool(shuffle), operator.index(seed), drop_last
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.epoch = 0
+        self._position = 0
+        self._shuffle = bool(shuffle)
+        self._seed = SharedSeed(len(dataset)) if seed is None else operator.index(seed)
+        self._drop_last = drop_last
         self._group = process_group
-        self.epoch = self._position = 0
-        self._pass = _Pass()
+        self._sampler = _Sampler()
         # With a generator of its own, starting a pass draws nothing from the global stream.
         self._loader = DataLoader(
-            dataset, batch_sampler=self._pass, generator=torch.Generator("cpu"), **options
+            dataset, batch_sampler=self._sampler, generator=torch.Generator("cpu"), **options
         )
 
     def __len__(self) -> int:
@@ -79,25 +84,34 @@ class ElasticLoader:
                 f"{self._starts(0).step}. Lower batch_size, or pass drop_last=False."
             )
         if not self._starts(self._position):  # too little is left for a step of this size
-            self.epoch, self._position = self.epoch + 1, 0
+            self._end_epoch()
         starts = self._starts(self._position)
-        self._pass.batches = batches = _Batches(self._order(), starts, self._ranks(), self._key())
+        key = (self._settled_seed(), self.epoch)
+        rest = _RestOfEpoch(self._order(key), starts, self._rank(), self._ranks(), key)
+        self._sampler.rest = rest
         with torch.device("cpu"):  # DataLoader draws its seed on the default device
             loaded = iter(self._loader)
         for start, batch in zip(starts, loaded, strict=True):
-            if self._pass.batches is not batches:
+            if self._sampler.rest is not rest:
                 raise CheckpointError(
                     "This pass over an ElasticLoader was overtaken by a resume or by another "
                     "pass. Start iterating after resume(), and keep to one pass at a time."
                 )
-            is_last = start == starts[-1]
-            self.epoch, self._position = self.epoch + is_last, 0 if is_last else start + starts.step
+            if start == starts[-1]:
+                self._end_epoch()
+            else:
+                self._position = start + starts.step
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """Return its position, which is the same on every rank."""
-        place = {"epoch": self.epoch, "position": self._position}
-        return place | {"length": len(self.dataset), "seed": self._seed, "shuffle": self._shuffle}
+        return {
+            "epoch": self.epoch,
+            "position": self._position,
+            "length": len(self.dataset),
+            "seed": self._settled_seed(),
+            "shuffle": self._shuffle,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, in the order that the saved seed gives."""
@@ -106,64 +120,79 @@ class ElasticLoader:
                 f"The dataset had {state['length']} samples in the middle of this epoch, and now "
                 f"has {len(self.dataset)}."
             )
-        self.epoch, self._position = state["epoch"], state["position"]
-        self._seed, self._shuffle = state["seed"], state["shuffle"]
-        self._pass.batches = None
+        self.epoch = state["epoch"]
+        self._position = state["position"]
+        self._seed = state["seed"]
+        self._shuffle = state["shuffle"]
+        self._sampler.rest = None
 
-    def _ranks(self) -> tuple[int, int]:
-        if is_distributed():
-            return dist.get_rank(self._group), dist.get_world_size(self._group)
-        return 0, 1
+    def _settled_seed(self) -> int:
+        if isinstance(self._seed, SharedSeed):
+            self._seed = self._seed.get()
+        return self._seed
+
+    def _end_epoch(self) -> None:
+        self.epoch += 1
+        self._position = 0
+
+    def _rank(self) -> int:
+        return dist.get_rank(self._group) if is_distributed() else 0
+
+    def _ranks(self) -> int:
+        return dist.get_world_size(self._group) if is_distributed() else 1
 
     def _starts(self, position: int) -> range:
         """Return where in the epoch each remaining step starts."""
-        step = self.batch_size * self._ranks()[1]
-        return range(position, len(self.dataset) - (step - 1 if self._drop_last else 0), step)
+        step = self.batch_size * self._ranks()
+        end = len(self.dataset)
+        if self._drop_last:
+            end -= step - 1
+        return range(position, end, step)
 
-    def _key(self) -> tuple[int, int]:
-        return self._seed, self.epoch
-
-    def _order(self) -> torch.Tensor:
+    def _order(self, key: tuple[int, int]) -> torch.Tensor:
         if not self._shuffle:
             return torch.arange(len(self.dataset), device="cpu")
-        generator = torch.Generator("cpu").manual_seed(seed_from(self._key()))
+        generator = torch.Generator("cpu").manual_seed(seed_from(key))
         return torch.randperm(len(self.dataset), generator=generator, device="cpu")
 
 
-class _Batches:
-    """One rank's indices for the rest of an epoch."""
+class _RestOfEpoch(NamedTuple):
+    order: torch.Tensor
+    starts: range
+    rank: int
+    ranks: int
+    key: tuple[int, int]
+    """The seed and the epoch."""
 
-    def __init__(
-        self, order: torch.Tensor, starts: range, ranks: tuple[int, int], key: tuple[int, int]
-    ) -> None:
-        self._order, self._starts, (self._rank, self._size), self._key = order, starts, ranks, key
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for start in self._starts:
-            count = min(self._starts.step, len(self._order) - start)
-            end = start + -(-count // self._size) * self._size
-            places = torch.arange(start + self._rank, end, self._size, device="cpu")
-            indices = _Indices(self._order[places % len(self._order)].tolist())
-            indices.seed = seed_from(self._key, start, self._rank)
-            yield indices
+    def batches(self) -> Iterator[list[int]]:
+        """Yield this rank's indices for each step."""
+        for start in self.starts:
+            count = min(self.starts.step, len(self.order) - start)
+            padding = -count % self.ranks
+            end = start + count + padding
+            places = torch.arange(start + self.rank, end, self.ranks, device="cpu")
+            indices = self.order[places % len(self.order)].tolist()
+            yield _Indices(indices, seed_from(self.key, start, self.rank))
 
 
-class _Pass:
+class _Sampler:
     """The batch sampler. It outlives a pass, as persistent workers need."""
 
-    batches: _Batches | None = None
+    rest: _RestOfEpoch | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self.batches or ())
+        return iter(()) if self.rest is None else self.rest.batches()
 
 
 class _Indices(list[int]):
     """Seeds the worker that unpickles it, so augmentation does not depend on what came before."""
 
-    seed: int
+    def __init__(self, indices: list[int], seed: int) -> None:
+        super().__init__(indices)
+        self._seed = seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _seed_worker, (list(self), self.seed)
+        return _seed_worker, (list(self), self._seed)
 
 
 def _seed_worker(indices: list[int], seed: int) -> list[int]:

@@ -56,6 +56,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
             opener=opened.candidate.home.rank,
             peers=registry,
             hasher=run.base.hasher,
+            number=opened.number,
         )
         grown = grow(registry, selection.values, access, request.patterns)
         values = grown.values

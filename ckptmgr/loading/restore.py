@@ -82,6 +82,8 @@ class Restore:
     """The rank that has opened the checkpoint."""
     peers: Peers = field(default_factory=Peers)
     hasher: Hasher = field(default_factory=Hasher)
+    number: int | None = None
+    """The checkpoint's N, in a resume."""
 
     def plan(
         self,
@@ -183,6 +185,7 @@ class Restore:
             streamed=verified.targets.streamed,
             reshaped=reshaped,
             claims=Claims(lambda: self.peers.inventory().module_tensors, verified.targets.placed),
+            number=self.number,
         )
         loads = {}
         with self.peers.one_inventory():

@@ -95,6 +95,8 @@ class Handler(ABC):
     turn: ClassVar[Turn] = Turn.STATE
     always_binds: ClassVar[bool] = False
     """Whether it needs `bind` even in a lone process that can hold the whole checkpoint."""
+    adapts_to_ranks: ClassVar[bool] = False
+    """Whether it makes do with rank 0's state on another number of ranks, and warns of that."""
 
     def __init__(self, registration: Registration) -> None:
         self.name = registration.name

@@ -74,3 +74,5 @@ class LoadContext:
     reshaped: Collection[int] = ()
     """The ids of the live tensors to which an earlier load may give other shapes."""
     claims: Claims = field(default_factory=Claims)
+    number: int | None = None
+    """The checkpoint's N, in a resume."""

@@ -55,12 +55,12 @@ ObjectMetadata = TypedDict(
         # A container that is restored in place
         "removed": list[str],
         "repointed": list[str],
-        # A data loader
+        # A `StatefulDataLoader`, in formats 1 and 2
         "workers": int,
         "batches": int | None,
         "ended": bool,
         "epoch": int,
-        "drawn_from": object,
+        "drawn_from": torch.Tensor | None,
         "generators": list[torch.Tensor],
         # A save or a load adds these, and no file has them.
         "by_name": bool,

@@ -8,9 +8,9 @@ import torch
 import xxhash
 from torch import nn
 
+from ckptmgr.data.position import can_follow
 from ckptmgr.index.shards import as_sharded, is_sharded
 from ckptmgr.objects.digests import digest
-from ckptmgr.objects.handlers.loaders import stateful_loader_in
 from ckptmgr.objects.inner_optimizers import inner_optimizers, state_of
 from ckptmgr.objects.internals import own_children, own_tensors
 from ckptmgr.objects.packed import inner_tensors
@@ -62,7 +62,7 @@ def _state_inside(found: Found) -> Members:
         return _module_state(unwrap(value))
     if isinstance(value, torch.optim.Optimizer):
         return _optimizer_state(value)
-    if stateful_loader_in(value) is not None:  # to ask for its state would start a pass
+    if can_follow(value):  # to ask for its state would start a pass
         return ()
     if callable(getattr(value, "state_dict", None)):
         return members(value.state_dict())

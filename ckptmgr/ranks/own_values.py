@@ -34,7 +34,7 @@ def with_own_values(
                 f"other parts of it than when {location} was saved. Divide it as before, or name "
                 "it in skip."
             )
-        else:
+        elif not registry.shared[name].adapts_to_ranks:
             replaced += differing_names(name, saved.metadata)
     if not replaced:
         return objects, []

@@ -237,22 +237,30 @@ def accelerator():
 
 
 LOADERS = {
-    "in order": ({}, {}),
     "shuffled": ({"shuffle": True}, {}),
-    "seedable": ({"shuffle": True}, {"use_seedable_sampler": True, "data_seed": 3}),
+    "seedable": ({"shuffle": True}, {"use_seedable_sampler": True}),
     "own generator": ({"shuffle": True, "generator": torch.Generator}, {}),
     "a worker": ({"shuffle": True, "num_workers": 1}, {}),
     "dispatched": ({"shuffle": True}, {"dispatch_batches": True}),
+    "stateful": ({"shuffle": True}, {"use_stateful_dataloader": True}),
+    "stateful worker": (
+        {"shuffle": True, "num_workers": 1},
+        {"use_stateful_dataloader": True},
+    ),
 }
+
+
+def noisy(samples):
+    return torch.stack(samples) + torch.rand(())
 
 
 def prepared(make_accelerator, kind):
     options, settings = LOADERS[kind]
     options = {k: v().manual_seed(4) if callable(v) else v for k, v in options.items()}
-    loader = DataLoader(torch.arange(88.0).reshape(11, 8) / 88, 3, **options)
+    loader = DataLoader(torch.arange(88.0).reshape(11, 8) / 88, 3, collate_fn=noisy, **options)
     optimizer = torch.optim.AdamW((model := net()).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-    accelerator = make_accelerator(use_stateful_dataloader=True, **settings)
+    accelerator = make_accelerator(**settings)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     batches = chain.from_iterable(repeat(loader))
 
@@ -289,8 +297,3 @@ def test_a_prepared_optimizer_is_checked_as_the_one_inside(tmp_path, accelerator
     manager(torch.optim.Adam).save(0)
     with pytest.raises(MismatchError, match="saved by Adam, and this is Adamax"):
         manager(torch.optim.Adamax).resume()
-
-
-def test_a_prepared_loader_without_state_is_refused_at_once(tmp_path, accelerator):
-    with pytest.raises(CheckpointError, match="use_stateful_dataloader=True"):
-        CheckpointManager(tmp_path, rank_state={"data": accelerator().prepare(DataLoader(X))})

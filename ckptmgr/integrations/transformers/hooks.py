@@ -9,16 +9,12 @@ from typing import Any, cast
 from transformers import EarlyStoppingCallback, Trainer, TrainerState
 from transformers.trainer_utils import has_length
 
+from ckptmgr.data.bookmarks import change_notice, is_at_end
+from ckptmgr.data.position import can_follow
+from ckptmgr.data.randomness import Generators, States
 from ckptmgr.errors import CheckpointError
-from ckptmgr.integrations.transformers.manager import TrainerManager
-from ckptmgr.integrations.transformers.progress import (
-    RankProgress,
-    ResumedLoader,
-    Streams,
-    Unlogged,
-    host_streams,
-    set_host_streams,
-)
+from ckptmgr.integrations.transformers.manager import TrainerManager, warn_of_new_batching
+from ckptmgr.integrations.transformers.progress import RankProgress, Unlogged
 from ckptmgr.loading.request import ResumeSource
 from ckptmgr.logs import warn
 
@@ -40,6 +36,7 @@ METHODS = {
     "_maybe_log_save_evaluate": (
         "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate"
     ),
+    "get_eval_dataloader": "eval_dataset",
     "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
     "_save_checkpoint": "model trial",
     "_finalize_training": "trial num_train_samples start_time",
@@ -61,11 +58,11 @@ class Hooks:
         self._length: int | None = None  # of an epoch, in batches
         self._prepared: object = None  # what `_prepare_for_training` has returned ahead of time
         self._progress = RankProgress()
-        self._streams: Streams | None = None  # as restored, until the resumed epoch has ended
+        self._streams: States | None = None  # as restored, until the resumed epoch has ended
         self._step = 0  # the last that has been logged, evaluated and offered for saving
         self._metrics: dict[str, float] = {}  # from that step's evaluation
         self._is_unoffered = False  # whether `maybe_save` has yet to hear of that step
-        self._replays = False  # whether the resumed epoch takes a `ResumedLoader`
+        self._rest_of_epoch: Iterable[object] | None = None  # unless Trainer must skip batches
         self._skips_as_usual = (
             type(trainer).get_resumed_dataloader is Trainer.get_resumed_dataloader
         )
@@ -120,7 +117,7 @@ class Hooks:
         resumed = self._manager.resumed_from
         self._metrics = dict(resumed.metrics) if resumed else {}
         self._step = trainer.state.global_step
-        self._streams = host_streams() if self._step else None
+        self._streams = Generators().get() if self._step else None
         return self._place_in_the_data(per_epoch)
 
     def _place_in_the_data(self, steps_per_epoch: int) -> tuple[int, int]:
@@ -129,6 +126,8 @@ class Hooks:
         progress = self._progress
         batching = [self._trainer._train_batch_size, args.gradient_accumulation_steps, self._length]
         if progress.batching != batching or args.ignore_data_skip:  # reckon as Trainer does
+            if progress.batching and not args.ignore_data_skip:
+                warn_of_new_batching(self._trainer, "batch size, accumulation or dataset")
             epoch, steps = divmod(self._step, steps_per_epoch)
             batches = 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
             fresh = RankProgress(batching, epoch, batches, has_ended=True)
@@ -143,7 +142,7 @@ class Hooks:
     def _run_epoch(self, own: Method, **kwargs: Any) -> None:
         progress = self._progress
         if self._streams is not None:
-            set_host_streams(self._streams)
+            Generators().set(self._streams)
             self._restore_sums()
             if self._is_over():
                 self._trainer.control.should_training_stop = True
@@ -153,30 +152,46 @@ class Hooks:
                 kwargs["num_update_steps_per_epoch"] = 0  # only the end of the epoch is left
             kwargs["resume_from_checkpoint"] = "ckptmgr"  # any name makes it skip the batches
         if self._streams is None or not kwargs["steps_trained_in_current_epoch"]:
-            progress.begin_epoch(kwargs["epoch"])
-        self._replays = self._skips_as_usual and bool(progress.epoch_streams)
-        progress.epoch_streams = progress.epoch_streams or host_streams()
+            progress.epoch = kwargs["epoch"]
+            progress.batches = 0
+        self._rest_of_epoch = self._follow(kwargs["train_dataloader"], progress.batches)
         own(**kwargs)
         self._streams = None
+        self._rest_of_epoch = None
+
+    def _follow(self, loader: Iterable[object], batches: int) -> Iterable[object] | None:
+        """Return what gives the epoch without its first batches, or None if we cannot."""
+        if not (self._skips_as_usual and can_follow(loader)):
+            return None
+        position, bookmark = self._progress.loaders.follow("train", loader)
+        if bookmark is None and batches:
+            position.skip(batches)
+        if bookmark is not None and self._trainer.is_world_process_zero():
+            notice = change_notice("Trainer's loader", bookmark["setup"], position.setup())
+            if notice is not None:
+                warn(*notice)
+        if not batches:
+            position.end_pass(runs_out=False)
+        elif batches == self._length or (bookmark is not None and is_at_end(bookmark)):
+            return []
+        return loader
 
     def get_resumed_dataloader(self, own: Method, dataloader: object, num_batches: int) -> object:
         if self._is_over():
             return []
-        if self._replays:
-            return ResumedLoader(partial(own, dataloader), self._progress)
-        return own(dataloader, num_batches)
+        if self._rest_of_epoch is None:
+            return own(dataloader, num_batches)
+        return self._rest_of_epoch
 
     def get_batch_samples(self, own: Method, *args: object, **kwargs: object) -> object:
-        streams = host_streams()
         result = own(*args, **kwargs)
-        if batches := result[0]:
-            self._progress.note_step(len(batches), streams)
+        self._progress.batches += len(result[0])
         return result
 
     def _load_rng_state(self, own: Method, checkpoint: str) -> None:
         """Restore the random streams after Trainer has skipped batches, which may draw on them."""
-        if self._streams is not None and not self._replays:
-            set_host_streams(self._streams)
+        if self._streams is not None and self._rest_of_epoch is None:
+            Generators().set(self._streams)
 
     def _maybe_log_save_evaluate(self, own: Method, *args: object, **kwargs: object) -> None:
         """Trainer calls this after every step, and once more at the end of an epoch."""
@@ -199,6 +214,15 @@ class Hooks:
             self._save(is_due=False)
         if self._manager.should_stop:
             self._trainer.control.should_training_stop = True
+
+    def get_eval_dataloader(self, own: Method, *args: object, **kwargs: object) -> object:
+        """Trainer keeps a loader with persistent workers, whose streams then run on."""
+        loader = own(*args, **kwargs)
+        for key, kept in getattr(self._trainer, "_eval_dataloaders", {}).items():
+            if kept is loader and can_follow(loader):
+                position, _ = self._progress.loaders.follow(f"eval {key}", loader)
+                position.end_pass(runs_out=False)
+        return loader
 
     def _evaluate(self, own: Method, *args: object, **kwargs: object) -> object:
         if kwargs.get("skip_scheduler") and self._streams is not None:

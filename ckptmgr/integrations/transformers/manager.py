@@ -44,6 +44,17 @@ def best_metric(trainer: Trainer) -> str | None:
     return f"eval_{name.removeprefix('eval_')}"
 
 
+def warn_of_new_batching(trainer: Trainer, change: str) -> None:
+    """Say that the place in the data is only worked out from the step."""
+    if trainer.is_world_process_zero():
+        warn(
+            "loader-changed",
+            f"This launch has another {change}, so it does not resume exactly. Its place in the "
+            "data is worked out from the step, as Trainer does, so samples may repeat or be "
+            "missed. In a loop of your own, an ElasticLoader would keep its exact position.",
+        )
+
+
 class _ResumeArguments(NamedTuple):
     source: ResumeSource = None
     start: int | None = None
@@ -140,6 +151,7 @@ class TrainerManager(CheckpointManager):
             self._resume_with(arguments)
         except WorldSizeError:  # each rank then works out its place in the data, as Trainer does
             self._resume_with(arguments.skipping(_RANK_STATE))
+            warn_of_new_batching(self._trainer, "number of ranks")
         self._train_resumed_from = super().resumed_from
 
     def location_of(self, number: int) -> str:

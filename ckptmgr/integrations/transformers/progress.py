@@ -1,17 +1,15 @@
 """How far a Trainer has come: its state, its callbacks', and each rank's place in the data."""
 
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from ckptmgr.data.named import NamedPositions
 from ckptmgr.objects.huggingface.records import PROCESSOR_FILES
 from ckptmgr.secrets import mask_urls
 
@@ -88,33 +86,12 @@ def _restore_callback(callback: ExportableState, saved: Mapping[str, Any]) -> No
         setattr(callback, attribute, value)
 
 
-class Streams(TypedDict, total=False):
-    """The state of the host's random generators. It is empty until they have been noted."""
-
-    python: tuple[object, ...]
-    numpy: Any
-    torch: torch.Tensor
-
-
 class Unlogged(TypedDict, total=False):
     """What Trainer has summed up since it last logged, at `since_step`."""
 
     loss: torch.Tensor
     since_step: int
     flos: float
-
-
-def host_streams() -> Streams:
-    """Return the random streams that a sampler, dataset or collator may draw from."""
-    numpy = np.random.get_state(legacy=False)
-    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
-
-
-def set_host_streams(streams: Streams) -> None:
-    """Put back what `host_streams` returned."""
-    random.setstate(streams["python"])
-    np.random.set_state(streams["numpy"])
-    torch.set_rng_state(streams["torch"].cpu())
 
 
 @dataclass
@@ -125,67 +102,24 @@ class RankProgress:
         batching: The settings that give `batches` its meaning. Empty before the first epoch.
         epoch: The epoch under way. Trainer cannot work it out for a stream that starts over.
         batches: How many of that epoch's batches have been trained on.
-        last_step_batches: How many of those the last step took.
-        epoch_streams: The random streams as the epoch began, from which it may be shuffled.
-        step_streams: The random streams as the last step fetched its batches.
         is_exhausted: Whether the epoch has no more steps to take.
         has_ended: Whether the end of the epoch has had its logging, evaluation and save.
         unlogged: The loss and operations that have been summed up since the last log.
+        loaders: Where the loader for training stands, and any that evaluation keeps.
     """
 
     batching: list[int | None] = field(default_factory=list)
     epoch: int = 0
     batches: int = 0
-    last_step_batches: int = 0
-    epoch_streams: Streams = field(default_factory=Streams)
-    step_streams: Streams = field(default_factory=Streams)
     is_exhausted: bool = False
     has_ended: bool = False
     unlogged: Unlogged = field(default_factory=Unlogged)
-
-    def begin_epoch(self, epoch: int) -> None:
-        """Start an epoch from its first batch."""
-        self.epoch = epoch
-        self.batches = 0
-        self.epoch_streams = {}
-
-    def note_step(self, batches: int, streams: Streams) -> None:
-        """Count the batches that a step has fetched, from these random streams."""
-        self.batches += batches
-        self.last_step_batches = batches
-        self.step_streams = streams
+    loaders: NamedPositions = field(default_factory=NamedPositions)
 
     def state_dict(self) -> dict[str, object]:
-        return dict(vars(self))
+        return vars(self) | {"loaders": self.loaders.state_dict()}
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        vars(self).update(state)
-
-
-class ResumedLoader:
-    """Brings a loader to where it stood at the save.
-
-    accelerate collates one batch ahead, and a collator may draw random numbers, as for masking. So
-    the last step's batches are fetched again, from the random streams that they first had.
-    """
-
-    def __init__(self, skip: Callable[[int], Iterable[object]], progress: RankProgress) -> None:
-        """`skip` returns the loader without that many of its first batches."""
-        self._progress = progress
-        self._earlier = progress.batches - progress.last_step_batches
-        self._loader = skip(max(self._earlier - 1, 0))
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._loader, name)
-
-    def __iter__(self) -> Iterator[object]:
-        progress = self._progress
-        streams = host_streams()
-        set_host_streams(progress.epoch_streams)
-        batches = iter(self._loader)
-        if self._earlier:
-            next(batches, None)
-            set_host_streams(progress.step_streams)
-        list(islice(batches, progress.last_step_batches))
-        set_host_streams(streams)
-        return batches
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loaders.load_state_dict(state.get("loaders", {}))
+        known = vars(self).keys() - {"loaders"}
+        vars(self).update({key: value for key, value in state.items() if key in known})

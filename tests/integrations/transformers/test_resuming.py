@@ -65,12 +65,15 @@ def test_so_does_one_that_saves_by_epoch_on_s3(tmp_path, s3):
     assert files_in(tmp_path) == {}
 
 
-def test_so_does_one_on_a_shuffled_stream_from_datasets(tmp_path):
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_so_does_one_on_a_stream_from_datasets(tmp_path, is_shuffled):
     from datasets import Dataset
 
     def build():
         table = Dataset.from_list([{k: v.tolist() for k, v in row.items()} for row in rows()])
-        stream = table.to_iterable_dataset(num_shards=3).shuffle(seed=1, buffer_size=4)
+        stream = table.to_iterable_dataset(num_shards=3)
+        if is_shuffled:  # then its own state lacks the buffer
+            stream = stream.shuffle(seed=1, buffer_size=4)
         return trainer_for(tmp_path, data=stream, max_steps=9)
 
     assert_same(broken(build, [2, 4, 6]), unbroken(build()))
@@ -164,9 +167,36 @@ def test_a_signal_from_before_training_stops_it_after_one_step(tmp_path):
     assert signal.getsignal(signal.SIGUSR1) is earlier
 
 
-def test_loader_workers_do_not_change_the_outcome(tmp_path):
-    build = partial(trainer_for, tmp_path, dataloader_num_workers=1)
-    assert_same(broken(build, [3], stop_signals=["SIGTERM"]), unbroken(build()))
+@pytest.mark.filterwarnings("ignore:.*worker processes")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_loader_workers_go_on_with_their_own_random_streams(tmp_path, persistent):
+    workers = {"dataloader_num_workers": 2, "dataloader_persistent_workers": persistent}
+    evaluation = {"eval_strategy": "steps", "eval_steps": 2}
+    trainers = []
+
+    def build():
+        trainers.append(trainer_for(tmp_path, parts=MASKING, **workers, **evaluation))
+        return trainers[-1]
+
+    assert_same(broken(build, [3, 4], stop_signals=["SIGTERM"]), unbroken(build()))
+    for trainer in trainers:  # left to the cycle collector, each worker would take 5 s to end
+        for loader in trainer.accelerator._dataloaders:
+            loader.base_dataloader._iterator = None
+
+
+def test_no_sample_is_read_again(tmp_path):
+    class Counting(list):
+        def __getitem__(self, index):
+            read.append(index)
+            return super().__getitem__(index)
+
+    read = []
+    build = partial(trainer_for, tmp_path, data=Counting(rows()), num_train_epochs=1)
+    train(build(), crash_after=2)
+    trained_on = read[:8]
+    read.clear()
+    train(build())
+    assert sorted(trained_on + read) == list(range(13))
 
 
 def test_a_stopped_run_keeps_its_last_weights_though_earlier_ones_scored_better(tmp_path):
@@ -265,11 +295,12 @@ def test_a_trainers_own_folders_are_continued_and_never_pruned(tmp_path, caplog,
     assert train(build(), **where).resumed_from.number == 7
 
 
-def test_another_batch_size_goes_on_as_trainer_would(tmp_path):
+def test_another_batch_size_goes_on_as_trainer_would(tmp_path, caplog):
     train(trainer_for(tmp_path, max_steps=8), crash_after=3)
     train(trainer := trainer_for(tmp_path, max_steps=8, per_device_train_batch_size=4))
     assert trainer.state.global_step == 8
     assert trainer.state.epoch == 4
+    assert codes(caplog).count("loader-changed") == 1
 
 
 def test_the_advice_for_an_object_that_the_file_lacks_works(tmp_path):

@@ -1,5 +1,6 @@
 import random
 from itertools import chain
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from ckptmgr import CheckpointError, CheckpointManager, ElasticLoader, MismatchError
 from tests.distributed.launch import launch
-from tests.helpers import seed_all
+from tests.helpers import REPO, codes, seed_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 
@@ -141,10 +142,71 @@ def test_a_stream_goes_on_in_each_worker(tmp_path):
     assert legs == train(tmp_path / "b", make, 6, seed=0)
 
 
-def test_another_number_of_workers_is_refused_at_resume(tmp_path):
-    train(tmp_path, LOADERS["shuffled"], 1, seed=0)
-    with pytest.raises(MismatchError, match="it had 0 workers, and has 1"):
-        train(tmp_path, lambda: LOADERS["shuffled"](num_workers=1), 2, seed=0)
+def test_a_stream_is_replayed_on_another_number_of_workers(tmp_path, caplog):
+    train(tmp_path, lambda: StatefulDataLoader(Stream(), 2), 2, seed=0)
+    seen = train(tmp_path, lambda: StatefulDataLoader(Stream(), 2, num_workers=1), 3, seed=0)
+    assert seen[0][0] == [5, 6]
+    assert codes(caplog) == ["loader-changed"]
+
+
+class Counting:
+    """A sampler that only its own state can bring back."""
+
+    def __init__(self):
+        self.box = SimpleNamespace(drawn=0)
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        for _ in range(6 - self.box.drawn % 6):
+            self.box.drawn += 1
+            yield self.box.drawn**2 % 7
+
+    def state_dict(self):
+        return {"drawn": self.box.drawn}
+
+    def load_state_dict(self, state):
+        self.box.drawn = state["drawn"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_with_a_state_is_given_that(tmp_path, workers):
+    def make():
+        return StatefulDataLoader(range(7), 2, sampler=Counting(), num_workers=workers)
+
+    legs = [train(tmp_path / "a", make, stop, seed=stop - 1) for stop in (1, 3, 4, 8)]
+    assert [*chain(*legs)] == train(tmp_path / "b", make, 8, seed=0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_its_own_two_methods_still_work(tmp_path, workers):
+    def make():
+        loader = LOADERS["shuffled"](num_workers=workers)
+        CheckpointManager(tmp_path, state={"loader": loader})
+        return loader
+
+    loader = make()
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    expected = torch.cat([*batches, *loader])
+    for other in (make(), LOADERS["shuffled"](num_workers=workers)):
+        other.load_state_dict(state)
+        assert torch.equal(torch.cat([*other, *other]), expected)
+
+
+def test_loaders_in_a_file_of_format_1_go_on_in_their_order(caplog, tmp_path):
+    """It was saved after four batches of each."""
+    loaders = {kind: LOADERS[kind]() for kind in ("shuffled", "weighted", "subset")}
+    loaders["elastic"] = ElasticLoader(range(6), 2)
+    torch.manual_seed(5)
+    expected = {}
+    manager = CheckpointManager(tmp_path, state={"expected": expected}, rank_state=loaders)
+    manager.resume(REPO / "tests/golden/loaders/checkpoint-3.pth")
+    rest = {kind: torch.cat([*loader, *loader]).tolist() for kind, loader in loaders.items()}
+    assert rest == expected
+    assert "loader" not in " ".join(codes(caplog))
 
 
 def take(rank, root, steps, batch_size):
@@ -188,7 +250,7 @@ def test_drop_last_drops_only_a_short_step():
 
 def test_misuse_is_named(tmp_path):
     for arguments, options, message in [
-        ([Stream()], {}, "StatefulDataLoader"),
+        ([Stream()], {}, "register a DataLoader"),
         ([range(3), 0], {}, "positive int"),
         ([range(3)], {"sampler": [0]}, "Leave out sampler"),
         ([range(3), 4], {"drop_last": True}, "makes no step of 4"),

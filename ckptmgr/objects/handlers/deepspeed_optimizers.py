@@ -118,7 +118,7 @@ class FlatOptimizerHandler(OptimizerHandler):
         built = [self._build_state(each, keys) for each in joined]
         groups = []
         for saved, live in zip(saved_groups, self.optimizer.param_groups, strict=True):
-            groups.append({**options_of(live), **options_of(saved), "params": []})
+            groups.append({**live, **self._as_own(saved), "params": []})
         for number, partition in enumerate(self._partitions):
             groups[partition.group]["params"].append(number)
         state = {number: each for number, each in enumerate(built) if each}
@@ -201,6 +201,14 @@ class FlatOptimizerHandler(OptimizerHandler):
             options["amsgrad"] = False
             options["decoupled_weight_decay"] = bool(self.bare.adam_w_mode)
         return {**options, "params": []}
+
+    def _as_own(self, group: Group) -> dict[str, Any]:
+        """Return a saved group's options, without what `_as_torchs` adds."""
+        options = options_of(group)
+        if self._is_deepspeeds_adam:
+            options.pop("amsgrad", None)
+            options.pop("decoupled_weight_decay", None)
+        return options
 
     def _lacking_options(self, group: Group, saved_class: str | None) -> list[str]:
         lacking = super()._lacking_options(group, saved_class)

@@ -140,6 +140,10 @@ class Handler(ABC):
         """Return the tensors that an optimizer may hold, by key."""
         return ()
 
+    def masters(self) -> dict[str, torch.Tensor]:
+        """Return the master weights that a load must fill too, by key. Tied keys share one."""
+        return {}
+
     def members(self) -> list[str | None]:
         """Return the names of its parts, if pipeline stages may each have some of them."""
         return []

@@ -47,15 +47,15 @@ def noting(case):
 class Net(nn.Module):
     """It has tied, frozen and scalar parameters, and no size that 2 or 3 ranks divide evenly."""
 
-    def __init__(self, seed=0, dropout=0.0):
+    def __init__(self, seed=0, dropout=0.0, tokens=11):
         super().__init__()
         torch.manual_seed(1000)
         self.frozen = nn.Linear(5, 7).requires_grad_(False)
         torch.manual_seed(seed)
-        self.embedding = nn.Embedding(11, 7)
+        self.embedding = nn.Embedding(tokens, 7)
         self.mix = nn.Conv1d(7, 5, 5, padding=2)
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(7, 11)
+        self.head = nn.Linear(7, tokens)
         self.head.weight = self.embedding.weight
         self.gain = nn.Parameter(torch.rand(()) + 0.5)
         self.register_buffer("shift", torch.rand(7))

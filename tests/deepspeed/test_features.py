@@ -180,6 +180,30 @@ def a_parameter_that_had_no_gradient_starts_from_zero(stage, folder):
     assert stage == 0 or not state[0]["exp_avg"].any()
 
 
+def the_script_may_change_the_rate_and_add_tokens(stage, folder):
+    def doubled(groups):
+        return torch.optim.AdamW(groups, lr=0.02, weight_decay=0.1)
+
+    engine = engine_for(stage, "bf16")
+    manager = CheckpointManager(folder, model=engine)
+    train(engine, range(2))
+    old = torch.load(manager.save(1))
+
+    grown = engine_for(stage, "bf16", net=Net(1, tokens=14), optimizer=doubled)
+    manager = CheckpointManager(folder, model=grown)
+    manager.resume(allow_missing=["model.head.*"])
+    assert grown.get_lr() == pytest.approx([0.02 * 0.9**2] * 2)
+    new = torch.load(manager.save(2))
+    assert_same(new["model"]["head.weight"][:11], old["model"]["head.weight"])
+    assert_same(
+        new["model"]["head.bias"][11:], Net(1, tokens=14).head.bias.data[11:].bfloat16().float()
+    )
+    moment = old["optimizer"]["state"][0]["exp_avg"]
+    assert_same(new["optimizer"]["state"][0]["exp_avg"], torch.cat([moment, torch.zeros(3, 7)]))
+    assert new["ckptmgr"]["about"]["model"]["masters"] == {}
+    train(grown, range(2, 3))
+
+
 def several_engines_share_a_manager(stage, folder):
     import deepspeed
 
@@ -226,6 +250,7 @@ CHECKS = [
     frozen_weights_may_be_left_out,
     a_misfit_changes_nothing,
     a_parameter_that_had_no_gradient_starts_from_zero,
+    the_script_may_change_the_rate_and_add_tokens,
     several_engines_share_a_manager,
     it_exports_unless_the_parameters_are_sliced,
 ]

@@ -20,6 +20,7 @@ from ckptmgr.serialization.walk import walk
 def fit_module(handler: Handler, saved: Saved, gains: Collection[Gain], targets: Targets) -> Saved:
     """Put the live tensors into a state dict. Their old rows are filled in place, with the rest."""
     live = handler.capture()
+    masters = handler.masters()
     state = copy.copy(saved.value)
     filled: dict[tuple[object, ...], torch.Tensor] = {}
     for gain in gains:
@@ -29,6 +30,8 @@ def fit_module(handler: Handler, saved: Saved, gains: Collection[Gain], targets:
         if (gain.ties, old) not in filled:
             tensor = live[gain.key]
             filled[gain.ties, old] = targets.stream_part(old, tensor, first_rows(tensor, old))
+            if gain.key in masters:
+                targets.stream_part(old, masters[gain.key], first_rows(masters[gain.key], old))
         state[gain.key] = filled[gain.ties, old]
     for gain in gains:
         if gain.old_shape is None:  # a new head may be tied to an old embedding

@@ -57,7 +57,7 @@ class Piece(NamedTuple):
         owner = self.place.owner
         if not self.is_flattened:
             return owner
-        stand_in = Unflattened.of(self.place.shape, owner.dtype)
+        stand_in = Unflattened.of(self.place.shape, owner.dtype, self.place.shards(owner.detach()))
         stand_in.flat_range = self.place
         return stand_in
 

@@ -68,16 +68,18 @@ class EngineModuleHandler(ModuleHandler):
 
     def expected_sizes(self, is_left_out: Callable[[torch.Tensor], bool]) -> dict[int, int]:
         named = dict(super().parameters())
-        stored = named | self._masters(self._pieces_in(named))
+        stored = named | self.masters()
         return dense_sizes(stored[key] for key in named if not is_left_out(named[key]))
 
-    def capture(self) -> Any:
-        return self.take().value
+    def masters(self) -> dict[str, torch.Tensor]:
+        pieces = self._pieces_in(live_state(self.module))
+        masters = {id(piece): piece.master() for piece in pieces.values()}
+        return {key: masters[id(piece)] for key, piece in pieces.items()}
 
     def take(self) -> Saved:
         for engine in self._engines:
             engine.require_in_place()
-        state = super().capture()
+        state = self.capture()
         metadata = self.describe()
         metadata["masters"] = {}
         stored: dict[int, torch.Tensor] = {}  # so that tied keys get one tensor
@@ -92,7 +94,7 @@ class EngineModuleHandler(ModuleHandler):
 
     def bind(self, saved: Saved, targets: Targets) -> object:
         if isinstance(saved.value, dict):
-            for key, master in self._masters(self._pieces_in(live_state(self.module))).items():
+            for key, master in self.masters().items():
                 value = saved.value.get(key)
                 if isinstance(value, LazyTensor) and value.shape == master.shape:
                     targets.stream(value, master)
@@ -102,7 +104,8 @@ class EngineModuleHandler(ModuleHandler):
         for engine in self._engines:
             engine.require_in_place()
         load = super().prepare(saved, context)
-        resumed = [each for each in self._engines if id(each.optimizer) in context.loaded]
+        trained = [each for each in self._engines if each.optimizer is not None]
+        resumed = [each for each in trained if id(each.optimizer) in context.loaded]
         masters = saved.metadata.get("masters", {})
         return replace(
             load,
@@ -136,12 +139,6 @@ class EngineModuleHandler(ModuleHandler):
         pieces = {_identity(piece.parameter): piece for piece in self._pieces}
         identities = {key: _identity(value) for key, value in state.items()}
         return {key: pieces[each] for key, each in identities.items() if each in pieces}
-
-    @staticmethod
-    def _masters(pieces: Mapping[str, Piece]) -> dict[str, torch.Tensor]:
-        """Return the master weights by key. Tied keys have one tensor."""
-        masters = {id(piece): piece.master() for piece in pieces.values()}
-        return {key: masters[id(piece)] for key, piece in pieces.items()}
 
 
 class ProgressHandler(Handler):

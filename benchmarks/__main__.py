@@ -33,6 +33,8 @@ TRIALS += [
     bounds.memory_bounds,
     bounds.agreement,
     bounds.plain_data,
+    bounds.buffers,
+    bounds.transitions,
 ]
 TRIALS += [planning.planners, scale.coordinators]
 SECTIONS = {trial.__name__: trial for trial in TRIALS}

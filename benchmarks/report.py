@@ -155,6 +155,35 @@ def distributed_targets(results):
             yield f"Rounds of a {call}, {mode}", partial(max, counts), f"≤ {most}"
 
 
+def buffer_targets(results):
+    """Yield the same for arrays, bytes and a replay buffer."""
+
+    def peak(task, kind):
+        return results.median(task, kind, "peak")
+
+    def most_mb(task):
+        return max(peak(task, kind) for kind in bounds.BUFFERS) / 1e6
+
+    def most_mb_beyond_the_value():
+        new = {kind: bounds.BUFFER_BYTES * (kind in bounds.REPLACED) for kind in bounds.BUFFERS}
+        return max(peak(bounds.BUFFER_LOAD, kind) - size for kind, size in new.items()) / 1e6
+
+    def growth(action):
+        few, many = (bounds.transitions_task(action, count) for count in bounds.TRANSITIONS)
+        return results.median(many, OURS) / results.median(few, OURS)
+
+    blocking, background = bounds.BUFFER_SAVES.values()
+    yield f"{blocking}: most extra MB", partial(most_mb, blocking), "≤ 128"
+    yield (
+        f"{background}: most extra memory / the buffer",
+        lambda: most_mb(background) * 1e6 / bounds.BUFFER_BYTES,
+        "≤ 1.1",
+    )
+    yield f"{bounds.BUFFER_LOAD}: most extra MB", most_mb_beyond_the_value, "≤ 128"
+    for action in ("Save", "Resume"):
+        yield f"{action} of ten times the transitions", partial(growth, action), "≤ 13"
+
+
 def host_targets(results):
     """Yield the same for separate hosts, and for the planners."""
     median = results.median
@@ -216,7 +245,12 @@ def markdown(results):
         "| Measure | Result | Target | |",
         "|---|--:|---|---|",
     ]
-    rows = *targets(results), *distributed_targets(results), *host_targets(results)
+    rows = (
+        *targets(results),
+        *distributed_targets(results),
+        *host_targets(results),
+        *buffer_targets(results),
+    )
     for label, compute, bound in rows:
         with suppress(ValueError, IndexError):  # its section was not run
             value, meets = compute(), operator.le if bound[0] == "≤" else operator.ge

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from ckptmgr.index.boxes import Box
 from ckptmgr.index.tensors import flat_view
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -45,6 +46,17 @@ def is_viewable(array: Array) -> bool:
     if not (array.dtype.isnative and array.flags.aligned):
         return False
     return all(step >= 0 and not step % array.itemsize for step in array.strides)
+
+
+def have_same_bits(first: Array, second: Array) -> bool:
+    """Compare two arrays of one shape a slab at a time, so that neither is copied whole."""
+    if first.dtype != second.dtype:
+        return False
+    for offsets, sizes in Box.whole(first.shape).slabs(first.itemsize):
+        slab = (*(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True)), ...)
+        if first[slab].tobytes() != second[slab].tobytes():
+            return False
+    return True
 
 
 def run_over(tensors: list[torch.Tensor], length: int) -> torch.Tensor:

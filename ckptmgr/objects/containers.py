@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ckptmgr.index.arrays import have_same_bits
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import is_plain_dense
 from ckptmgr.index.tensors import tie_of
@@ -289,7 +290,9 @@ def _tuple_like(pattern: object, items: Iterable[object]) -> object:
 
 
 def _equal(live: object, value: Any) -> bool:
-    if isinstance(live, _ARRAYS) or isinstance(value, _ARRAYS):
+    if isinstance(live, np.ndarray):
+        return fits(live, value) and have_same_bits(live, value)
+    if isinstance(live, torch.Tensor) or isinstance(value, _ARRAYS):
         return fits(live, value) and bool((live == value).all())
     first = items_of(live)
     second = items_of(value)

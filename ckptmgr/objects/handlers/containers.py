@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptmgr.index.arrays import Array
+from ckptmgr.index.arrays import Array, have_same_bits
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.containers import Sharing, are_alike, can_fill, fits, with_live, without, write
 from ckptmgr.objects.handler import Handler, Registration
@@ -141,7 +141,7 @@ def _check_parameters(live: object, value: object, kept: set[KeyPath]) -> None:
 
 
 def _unchanged(read_only: Array, value: Array) -> Load:
-    if not np.array_equal(read_only, value, equal_nan=read_only.dtype.kind in "fc"):
+    if not have_same_bits(read_only, value):
         raise Mismatch("it is a read-only array, and has other values in the file")
     return Load(do_nothing)
 

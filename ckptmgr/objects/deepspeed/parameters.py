@@ -85,8 +85,11 @@ def current_values(parameter: Any) -> torch.Tensor:
 @contextmanager
 def unsliced(module: nn.Module) -> Iterator[None]:
     """Put a sharded tensor in the place of each ZeRO-3 parameter, for a moment."""
+    if not is_loaded():
+        yield
+        return
     places = []
-    for part in all_modules(module) if is_loaded() else ():
+    for part in all_modules(module):
         table = own_parameters(part)
         for name, parameter in table.items():
             if parameter is not None and is_sliced(parameter):

@@ -181,22 +181,22 @@ def test_a_new_row_starts_as_its_optimizer_starts_any(tmp_path, caplog, make):
 
 
 class Unusual(optim.SGD):
-    """It keeps a slow copy of the weights, or a matrix of rows by rows."""
+    """It keeps a copy of the first weights as `z`, or a matrix of rows by rows."""
 
-    def __init__(self, model, key):
-        super().__init__(model.parameters())
-        for parameter in model.parameters():
+    def __init__(self, params, key):
+        super().__init__([{"params": params, "key": key}])
+        for parameter in self.param_groups[0]["params"]:
             value = torch.eye(len(parameter)) if key == "left" else parameter.detach().clone()
             self.state[parameter][key] = value
 
 
 def test_a_copy_of_the_weights_gets_the_new_rows_and_other_state_restarts(tmp_path, caplog):
-    for key in ("slow_params", "left"):
-        saved_run(tmp_path / key, partial(Unusual, key=key))
-        optimizer = Unusual(model := grown_net(), key)
+    for key in ("z", "left"):
+        saved_run(tmp_path / key, lambda model, key=key: Unusual(model.parameters(), key))
+        optimizer = Unusual((model := grown_net()).parameters(), key)
         manager = CheckpointManager(tmp_path / key, model=model, optimizer=optimizer)
         manager.resume(allow_missing=PATTERNS)
-        if key == "slow_params":
+        if key == "z":
             expected = torch.cat([Net().embed.weight, grown_net().embed.weight[5:]])
             assert torch.equal(optimizer.state[model.embed.weight][key], expected)
     assert model.embed.weight not in optimizer.state

@@ -7,5 +7,6 @@ every handler loads them as it loads any others.
     gains        finds what the objects have gained, and the patterns that name it
     weights      fits modules, averages and containers
     optimizers   fits an optimizer's groups and state
+    starts       finds what an optimizer's state is for a new row
     rows         has a saved tensor read into the first rows of a longer one
 """

@@ -1,6 +1,5 @@
 """Adds new parameters to a saved optimizer, and fresh rows to the state of those that grew."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -9,25 +8,21 @@ import torch
 from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.loading.growth.gains import Gain
 from ckptmgr.loading.growth.rows import first_rows, laid_out_like
+from ckptmgr.loading.growth.starts import MOMENTS, Start, starts_of
 from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.optimizer_groups import (
-    Group,
     Member,
     foreign_names,
     has_torchs_layout,
     options_of,
 )
 from ckptmgr.objects.settings.optimizers import with_groups_moved
-from ckptmgr.objects.settings.values import as_number, copied
+from ckptmgr.objects.settings.values import copied
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import to_plain
 from ckptmgr.serialization.walk import find
-
-# State that starts as a copy of its parameter. With zeros, it would pull the new rows to zero.
-_COPY_OF_WEIGHTS = re.compile(r"z|[pxw]0|init|.*(slow|master|fp32|param|weights?$).*")
-_STARTS_AT_OPTION = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 class Fitted(NamedTuple):
@@ -65,9 +60,14 @@ def fit_optimizer(
         for name, tensor in members:
             if name not in old_shapes or not isinstance(state.get(keys.get(name)), dict):
                 continue
-            grown = _Grown(tensor, old_shapes[name], options[index])
-            if grown.can_fit(state[keys[name]]):
-                state[keys[name]] = grown.fit(state[keys[name]], targets)
+            own = state[keys[name]]
+            starts = MOMENTS
+            if own.keys() - MOMENTS.keys() - {"step"}:
+                stepped = handler.stepped_optimizers()[0]
+                starts = starts_of(stepped, options[index], tensor.ndim)
+            grown = _Grown(tensor, old_shapes[name], starts)
+            if grown.can_fit(own):
+                state[keys[name]] = grown.fit(own, targets)
             else:
                 del state[keys[name]]
                 restarted.append(name)
@@ -166,7 +166,7 @@ class _Grown(NamedTuple):
 
     parameter: torch.Tensor
     old_shape: torch.Size
-    group: Group
+    starts: Mapping[object, Start]
 
     def can_fit(self, state: Mapping[object, object]) -> bool:
         """Tell whether each tensor of its state has one entry for each row, or for none."""
@@ -182,13 +182,13 @@ class _Grown(NamedTuple):
         fitted = dict(state)
         for key, old in state.items():
             if isinstance(old, LazyTensor) and self._has_rows(key, old):
-                fresh = self._fresh(str(key), old)
+                fresh = self._fresh(key, old)
                 fitted[key] = targets.stream_part(old, fresh, first_rows(fresh, old))
         return fitted
 
     def _has_rows(self, key: object, value: LazyTensor) -> bool:
         if value.shape == self.old_shape:
-            return key != "step"
+            return key in self.starts
         # Adafactor has a value for each row. In a square matrix, only its key shows that.
         is_factor = value.shape in (self.old_shape[:-1], (*self.old_shape[:-1], 1))
         return is_factor and len(self.old_shape) > 1 and "col" not in str(key)
@@ -197,16 +197,10 @@ class _Grown(NamedTuple):
         columns = self.old_shape[1:]
         return value.shape in ((), (1,), columns, (1, *columns))
 
-    def _fresh(self, key: str, old: LazyTensor) -> torch.Tensor:
+    def _fresh(self, key: object, old: LazyTensor) -> torch.Tensor:
         """Return that tensor of the state as it would be before the parameter's first step."""
-        start = as_number(self.group.get(_STARTS_AT_OPTION.get(key, ""))) or 0
-
-        def make(values: torch.Tensor) -> torch.Tensor:
-            if _COPY_OF_WEIGHTS.fullmatch(key):
-                return values.to(old.dtype, copy=True)
-            return torch.full_like(values, start, dtype=old.dtype)
-
         if old.shape == self.old_shape:
-            return laid_out_like(self.parameter, old.dtype, make)
+            start = self.starts[key]
+            return laid_out_like(self.parameter, old.dtype, lambda each: start(each.to(old.dtype)))
         shape = self.parameter.shape[0], *old.shape[1:]
         return torch.zeros(shape, dtype=old.dtype, device="cpu")

@@ -94,6 +94,9 @@ class OptimizerSettings(Settings):
             for index in range(len(self._groups)):
                 if key_of(index, BASE_RATE) in record:
                     record.pop(key_of(index, "lr"), None)
+                if key_of(index, "max_momentum") in record:
+                    record.pop(key_of(index, "momentum"), None)
+                    record.pop(key_of(index, "betas"), None)
         return record
 
     def latest_in(self, saved: Saved) -> Values:

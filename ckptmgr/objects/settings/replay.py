@@ -28,6 +28,7 @@ _FROM_STEP_ALONE = (
 )
 # Stepping gives an unbroken run's very bits. Past this, torch's closed form saves many seconds.
 _MOST_STEPPED = 50_000
+_BLOCK = 1000  # steps after which a leap is considered again
 
 
 class StandIn:
@@ -136,20 +137,10 @@ def advance_all(schedulers: Sequence[Scheduler], steps: Sequence[float]) -> None
 
 
 def _advance(scheduler: Scheduler, steps: int) -> None:
-    if steps <= 0:
-        return
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         _advance_sequence(scheduler, steps)
-        return
-    is_far = steps > _MOST_STEPPED and hasattr(scheduler, "_get_closed_form_lr")
-    if not is_far:
+    else:
         _advance_chain([scheduler], steps)
-        return
-    _skip(scheduler, steps - 1)
-    groups = scheduler.optimizer.param_groups
-    for group, rate in zip(groups, scheduler._get_closed_form_lr(), strict=True):
-        group["lr"] = rate
-    scheduler.step()
 
 
 def _advance_sequence(sequence: Scheduler, steps: int) -> None:
@@ -169,15 +160,56 @@ def _advance_chain(chain: Sequence[Scheduler], steps: int) -> None:
     members = [each for scheduler in chain for each in family_of(scheduler)]
     leaves = [each for each in members if not inner_of(each)]
     has_phases = any(isinstance(each, lr_scheduler.SequentialLR) for each in members)
-    if not any(isinstance(leaf, _FROM_STEP_ALONE) for leaf in leaves):
-        with _groups_as_one(leaves):
-            _step(chain, steps - 1)
-    elif has_phases:
-        _step(chain, steps - 1)
-    else:  # the last step alone decides the rate
+    forgets = any(isinstance(leaf, _FROM_STEP_ALONE) for leaf in leaves)
+    left = steps - 1
+    if forgets and has_phases:
+        _step(chain, left)
+    elif forgets:  # the last step alone decides the rate
         for leaf in leaves:
-            _skip(leaf, steps - 1)
+            _skip(leaf, left)
+    else:
+        while left and (left <= _MOST_STEPPED or has_phases or not _can_leap(leaves)):
+            block = min(left, _BLOCK)
+            with _groups_as_one(leaves):
+                _step(chain, block)
+            left -= block
+        if left:
+            _leap(leaves, left)
     _step(chain, 1)
+
+
+def _can_leap(leaves: Sequence[Scheduler]) -> bool:
+    """Tell whether each has a closed form, and it does not matter in which order they step."""
+    moving = [leaf for leaf in leaves if not _is_spent(leaf)]
+    if not all(hasattr(leaf, "_get_closed_form_lr") for leaf in moving):
+        return False
+    return len(moving) == 1 or not any(map(_floor_of, moving))
+
+
+def _leap(leaves: Sequence[Scheduler], steps: int) -> None:
+    for leaf in leaves:
+        if _is_spent(leaf):
+            _skip(leaf, steps)
+            continue
+        floor = _floor_of(leaf)
+        before = leaf._get_closed_form_lr()
+        _skip(leaf, steps)
+        after = leaf._get_closed_form_lr()
+        for group, start, end in zip(leaf.optimizer.param_groups, before, after, strict=True):
+            if start == floor:
+                group["lr"] = end
+            else:
+                group["lr"] = floor + (group["lr"] - floor) * (end - floor) / (start - floor)
+
+
+def _is_spent(leaf: Scheduler) -> bool:
+    """Tell whether a warm-up, or another scheduler of a fixed length, has had its last effect."""
+    length = getattr(leaf, "total_iters", getattr(leaf, "anneal_epochs", None))
+    return length is not None and leaf.last_epoch > length
+
+
+def _floor_of(leaf: Scheduler) -> float:
+    return getattr(leaf, "eta_min", 0)
 
 
 def _step(chain: Sequence[Scheduler], steps: int) -> None:

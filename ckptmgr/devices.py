@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import ModuleType
+from typing import TypeGuard
 
 import torch
 
@@ -91,6 +92,11 @@ class Backend:
 backend = Backend()
 
 
+def exist() -> bool:
+    """Tell whether this machine has any accelerator, without starting one."""
+    return torch.accelerator.device_count() > 0
+
+
 def is_accelerator(device: torch.device) -> bool:
     """Tell whether torch itself drives a device, so that it has streams and addresses.
 
@@ -102,8 +108,8 @@ def is_accelerator(device: torch.device) -> bool:
 
 def holding(tensors: Iterable[torch.Tensor]) -> torch.device | None:
     """Return the first accelerator that holds any of some tensors."""
-    for tensor in tensors if torch.accelerator.device_count() else ():
-        if not (tensor.is_cpu or tensor.is_meta):
+    for tensor in tensors if exist() else ():
+        if is_on_a_device(tensor):
             return tensor.device
     return None
 
@@ -202,6 +208,11 @@ def piece_bytes(tensors: Iterable[torch.Tensor]) -> int:
 def is_host(tensor: torch.Tensor) -> bool:
     """Tell whether a tensor is in host memory, so that its bytes can be read directly."""
     return not backend.holds(tensor)
+
+
+def is_on_a_device(value: object) -> TypeGuard[torch.Tensor]:
+    """Tell whether any value is a tensor with its values on a device."""
+    return isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
 
 
 def has_address(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What must hold on any accelerator. `--device=second` runs it here, and test_cuda.py on CUDA."""
 
+import copy
 import gc
 from contextlib import contextmanager
 
@@ -120,6 +121,291 @@ def test_tied_weights_are_stored_once(tmp_path, device):
     assert stored["0.weight"].data_ptr() == stored["1.weight"].data_ptr()
 
 
+class Caching(nn.Linear):
+    """Has each kind of state that a module's own load keeps, and none until `fill`."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.extra = None
+        self.register_buffer("late", None)
+        self.register_buffer("replaced", torch.zeros(2))
+
+    def fill(self, device):
+        self.extra = {"mean": torch.rand(2, device=device), "counts": torch.rand(2)}
+        self.late = torch.rand(2, device=device)
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.late = state[f"{prefix}late"]
+        self.replaced = state[f"{prefix}replaced"]
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Offloading(optim.Optimizer):
+    """Has state on the host, a `step` on the device, and a tensor of no one parameter's."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].update(on_host=parameter.grad.cpu(), near=[parameter.grad])
+            self.state[parameter]["step"] = parameter.new_ones(1)
+        self.state["all"] = self.param_groups[0]["norm"] = parameter.grad * 2
+
+
+class Nested(optim.SGD):
+    """Has a layout of its own, and keeps what it is given."""
+
+    extra = None
+
+    def step(self):
+        super().step()
+        self.extra = self.param_groups[0]["params"][0].grad
+
+    def state_dict(self):
+        return {"inner": super().state_dict(), "extra": self.extra}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+        self.extra = state["extra"]
+
+
+class NeverMoving(optim.Adam):
+    def load_state_dict(self, state):
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            self.state[parameter] = state["state"][number]
+
+
+class CountingAverage:
+    def __init__(self, model):
+        self.ema, self.decay, self.norms = copy.deepcopy(model), 0.9, None
+
+
+def one_of_each(device, has_trained):
+    """Return a manager's keywords, and a function that gives all their state."""
+    import torchmetrics
+
+    model = nn.Sequential(nn.Linear(2, 2), Caching()).to(device)
+    metric = torchmetrics.SpearmanCorrCoef().to(device)
+    metric.persistent(True)
+    kinds = optim.NAdam, Offloading, Nested, NeverMoving
+    optimizers = [kind(model.parameters()) for kind in kinds]
+    balancer, box = Holder(mean=None, seen=torch.empty(0)), {"best": None, "history": []}
+    average = CountingAverage(model[0])
+    if has_trained:
+        on_device = [torch.rand(3, device=device) for _ in range(6)]
+        model[1].fill(device)
+        metric.update(on_device.pop(), torch.rand(3, device=device))
+        for optimizer in optimizers:
+            take_step(model, optimizer)
+        balancer.state = {"mean": on_device.pop(), "seen": on_device.pop(), "host": torch.rand(2)}
+        box.update(best=on_device.pop(), history=[torch.rand(2), on_device.pop()])
+        average.norms = on_device.pop()
+    keywords = {"model": model, "optimizer": optimizers, "loss_balancer": balancer}
+    keywords |= {"model_ema": average, "state": {"box": box}, "rank_state": {"metric": metric}}
+    objects = model, *optimizers, balancer, metric
+    return keywords, lambda: [box, average.norms, *(each.state_dict() for each in objects)]
+
+
+@pytest.mark.filterwarnings("ignore:Metric")
+def test_each_tensor_returns_to_the_kind_of_device_that_it_was_saved_from(
+    tmp_path, monkeypatch, device
+):
+    keywords, saved = one_of_each(device, has_trained=True)
+    CheckpointManager(tmp_path, **keywords).save(0)
+    keywords, resumed = one_of_each(device, has_trained=False)
+    CheckpointManager(tmp_path, **keywords).resume()
+    assert_same(resumed(), saved())
+    assert places(resumed()) == places(saved())
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: None)
+    keywords, without_a_device = one_of_each("cpu", has_trained=False)
+    CheckpointManager(tmp_path, **keywords).resume()
+    assert_same(without_a_device(), saved())
+    assert set(places(without_a_device())) == {"cpu"}
+
+
+def test_a_live_tensors_device_wins_and_state_follows_its_parameter(tmp_path, device):
+    def build(where):
+        model = nn.Linear(2, 2, device=where)
+        holder = Holder(mean=torch.rand(2, device=where))
+        return {"model": model, "optimizer": OwnLoad(model.parameters()), "loss_balancer": holder}
+
+    for first, second in ((device, "cpu"), ("cpu", device)):
+        saved, resumed = build(first), build(second)
+        take_step(saved["model"], saved["optimizer"])
+        CheckpointManager(tmp_path / first, **saved).save(0)
+        CheckpointManager(tmp_path / first, **resumed).resume()
+        assert places(resumed["loss_balancer"].state) == [second]
+        assert places(resumed["optimizer"].state[resumed["model"].bias]) == ["cpu", second, second]
+
+
+class OwnLoad(optim.AdamW):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+
+
+class DeepCopying(optim.AdamW):
+    """As those of bitsandbytes do."""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(copy.deepcopy(state))
+
+
+class Wrapper:
+    """It is no `Optimizer`, and has a layout of its own."""
+
+    def __init__(self, parameters, **options):
+        self.inner = optim.AdamW(parameters, **options)
+        self.step, self.zero_grad = self.inner.step, self.inner.zero_grad
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+
+
+class WithMasters(optim.SGD):
+    """Its state has another dtype than its parameters, which torch's load would cast it to."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["master"] = parameter.grad.double()
+
+
+class InPlace(Holder):
+    def load_state_dict(self, state):
+        for key, tensor in self.state.items():
+            tensor.copy_(state[key])
+
+
+class Shadows:
+    """As the average of diffusers is."""
+
+    def __init__(self, model):
+        self.shadow_params = [torch.rand_like(each) for each in model.parameters()]
+
+    def state_dict(self):
+        return {"shadow_params": self.shadow_params}
+
+    def load_state_dict(self, state):
+        self.shadow_params = copy.deepcopy(state)["shadow_params"]
+
+
+def like_the_weights(model):
+    return {name: torch.rand_like(tensor) for name, tensor in model.named_parameters()}
+
+
+LARGE_STATE = {
+    "stock": lambda model: {"optimizer": optim.AdamW(model.parameters())},
+    "own load": lambda model: {"optimizer": OwnLoad(model.parameters())},
+    "deep copy": lambda model: {"optimizer": DeepCopying(model.parameters())},
+    "own layout": lambda model: {"optimizer": Nested(model.parameters(), momentum=0.9)},
+    "wrapper": lambda model: {"optimizer": Wrapper(model.parameters())},
+    "other dtype": lambda model: {"optimizer": WithMasters(model.parameters())},
+    "keeping": lambda model: {"loss_balancer": Holder(**like_the_weights(model))},
+    "in place": lambda model: {"loss_balancer": InPlace(**like_the_weights(model))},
+    "shadows": lambda model: {"model_ema": Shadows(model)},
+}
+
+
+@pytest.mark.parametrize("kind", LARGE_STATE)
+def test_a_resume_takes_no_more_device_memory_than_the_state(tmp_path, device, kind):
+    def build():
+        model = nn.Linear(256, 256, device=device)
+        keywords = LARGE_STATE[kind](model)
+        (other,) = keywords.values()
+        return model, other, CheckpointManager(tmp_path, model=model, **keywords)
+
+    model, other, manager = build()
+    if hasattr(other, "step"):
+        take_step(model, other)
+    expected = torch.load(manager.save(0))
+    expected_places = places(other.state_dict())
+    del model, other, manager
+    model, other, manager = build()
+    for number in (1, 2):  # the second time there is live state to replace
+        with within_the_states_memory(device):
+            manager.resume(0)
+        found = torch.load(manager.save(number, name="again"))
+        for key in expected.keys() - {"epoch", "ckptmgr"}:
+            assert_same(found[key], expected[key])
+        assert places(other.state_dict()) == expected_places
+        if hasattr(other, "step"):
+            take_step(model, other)
+
+
+def test_views_stay_views_in_a_load_that_runs_twice(tmp_path, device):
+    def build():
+        flat = torch.rand(10_000, device=device)
+        return Holder(flat=flat, part=flat[5:9])
+
+    CheckpointManager(tmp_path, loss_balancer=build()).save(0)
+    holder = build()
+    CheckpointManager(tmp_path, loss_balancer=holder).resume()
+    holder.state["flat"].fill_(3)
+    assert holder.state["part"].tolist() == [3] * 4
+
+
+class Refusing(Holder):
+    def load_state_dict(self, state):
+        raise ValueError("never")
+
+
+@pytest.mark.parametrize("kind", LARGE_STATE)
+def test_a_refused_resume_leaves_each_tensor_on_its_device(tmp_path, device, kind):
+    model = nn.Sequential(nn.Linear(80, 80), Caching()).to(device)
+    model[1].fill(device)
+    keywords = LARGE_STATE[kind](model)
+    (other,) = keywords.values()
+    manager = CheckpointManager(tmp_path, model=model, **keywords, state={"last": Refusing(a=1)})
+    for number in range(2):
+        if hasattr(other, "step"):
+            take_step(model, other)
+        if number == 0:
+            manager.save(0)
+    model[1].fill(device)
+    for tensor in tree_leaves(other.state_dict()):
+        if torch.is_tensor(tensor):
+            tensor += 1
+    before = copy.deepcopy([model.state_dict(), other.state_dict()])
+    with pytest.raises(MismatchError, match="last does not fit"):
+        manager.resume()
+    after = [model.state_dict(), other.state_dict()]
+    assert_same(after, before)
+    assert places(after) == places(before)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize("kind", [optim.AdamW, OwnLoad, DeepCopying, Wrapper])
+def test_the_addresses_that_a_graph_has_captured_stay(tmp_path, device, kind):
+    model = nn.Linear(2, 2, device=device)
+    optimizer = kind(model.parameters(), lr=torch.tensor(0.1, device=device), capturable=True)
+    inner = getattr(optimizer, "inner", optimizer)
+    scheduler = optim.lr_scheduler.StepLR(inner, 1)
+
+    def captured():
+        return [inner.param_groups[0]["lr"], *tree_leaves(list(inner.state.values()))]
+
+    manager = CheckpointManager(tmp_path, model=model, optimizer=optimizer, scheduler=scheduler)
+    for number in range(2):
+        take_step(model, optimizer)
+        scheduler.step()
+        manager.save(number)
+        if number == 0:
+            tensors, expected = captured(), copy.deepcopy(captured())
+    manager.rollback(0)
+    assert [each.data_ptr() for each in captured()] == [each.data_ptr() for each in tensors]
+    assert_same(tensors, expected)
+
+
 class Hungry(Holder):
     def __init__(self, device, is_wrapped):
         super().__init__()
@@ -132,11 +418,6 @@ class Hungry(Holder):
             if self.is_wrapped:
                 raise ValueError("cannot load") from error
             raise
-
-
-class OwnLoad(optim.AdamW):
-    def load_state_dict(self, state):
-        super().load_state_dict(state)
 
 
 @pytest.mark.parametrize("kind", ["stock", "own load", "in a load", "as a cause"])

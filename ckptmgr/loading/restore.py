@@ -29,6 +29,7 @@ from ckptmgr.loading.fetch import Access, Check, Fetch, Wanted, plan_fetch
 from ckptmgr.loading.misfits import Misfits, noting_misfit
 from ckptmgr.objects.claims import Claims
 from ckptmgr.objects.handler import Handler, Peers
+from ckptmgr.objects.homes import with_home
 from ckptmgr.objects.loads import Action, Load, LoadContext, When, do_nothing
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.settings.settling import Settled
@@ -102,11 +103,11 @@ class Restore:
         with self.peers.one_inventory():
             for name, saved in values.items():
                 handler = self.handlers[name]
-                if access.is_direct and not handler.always_binds:
-                    bound[name] = saved
-                    continue
                 with noting_misfit(found, name):
-                    bound[name] = Saved(handler.bind(saved, targets), saved.metadata)
+                    saved = with_home(saved, self.device)
+                    if handler.always_binds or not access.is_direct:
+                        saved = Saved(handler.bind(saved, targets), saved.metadata)
+                    bound[name] = saved
         wanted = Wanted(targets.settle(bound), targets, checks or {})
         fetch = plan_fetch(
             self.coordinator,

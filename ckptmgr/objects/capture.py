@@ -94,6 +94,7 @@ class Capture:
             values[name], notes = to_plain(states[-1].value, name, sharded)
             about[name], _ = to_plain(states[-1].metadata, name)
             about[name]["types"] = notes
+            about[name] |= handler.where_saved(values[name])
             if name in self._registry.settings:
                 about[name] |= self._registry.settings[name].describe()
             if name in self._registry.epoch_lengths:

@@ -15,6 +15,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import Notice
 from ckptmgr.objects.containers import can_fill, is_container
 from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.homes import where_saved, with_home
 from ckptmgr.objects.inner_optimizers import inner_optimizers
 from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Action, Load, LoadContext, Turn, When
@@ -171,6 +172,10 @@ class Handler(ABC):
         """Return `capture` and `describe` together. Override it if one pass finds both."""
         return Saved(self.capture(), self.describe())
 
+    def where_saved(self, value: object) -> ObjectMetadata:
+        """Return the record of devices for what `capture` gave, now as plain data."""
+        return where_saved(value)
+
     def check_resumable(self, captured: Any) -> None:  # noqa: B027
         """Raise `Mismatch` if the next launch would refuse this state. Load and copy nothing."""
 
@@ -215,7 +220,8 @@ class Handler(ABC):
     def snapshot(self) -> Action:
         """Return the action that puts the object back as it is now."""
         state, notes = to_plain(self.capture(), "state", {})
-        saved = Saved(state, {"types": notes, **self.describe()})
+        saved = Saved(state, {"types": notes, **self.describe(), **self.where_saved(state)})
+        saved = with_home(saved, self.peers.inventory().device)
         return self.prepare(saved, LoadContext()).apply
 
 

@@ -41,6 +41,12 @@ def inner_optimizers(owner: object) -> list[Optimizer]:
     return found
 
 
+def optimizers_in(owner: object) -> list[Optimizer]:
+    """Return an object's inner optimizers, after the object itself if it is one."""
+    own = [owner] if isinstance(owner, Optimizer) else []
+    return own + inner_optimizers(owner)
+
+
 def left_out_warnings(
     name: str, owner: object, state: object, is_registered: Callable[[object], bool]
 ) -> list[Notice]:
@@ -86,25 +92,44 @@ def copies_kept(optimizer: object) -> int:
 
 
 @contextmanager
-def groups_kept(optimizer: Optimizer) -> Iterator[None]:
-    """Put loaded groups back into the old list and dicts, which other objects may share."""
+def groups_kept(owner: object) -> Iterator[None]:
+    """Put loaded groups back into the old list, dicts and tensors, which others may refer to."""
     before = []
-    for each in (optimizer, *inner_optimizers(optimizer)):
+    for each in optimizers_in(owner):
         groups = vars(each).get("param_groups")
         if groups is not None:
-            before.append((each, groups, list(groups)))
+            before.append((each, groups, [(group, dict(group)) for group in groups]))
     yield
-    for each, old_list, old_dicts in before:
+    filled: set[int] = set()
+    for each, old_list, old_groups in before:
         loaded = [dict(group) for group in each.param_groups]
-        if len(loaded) != len(old_dicts):
+        if len(loaded) != len(old_groups):
             continue
-        for group, values in zip(old_dicts, loaded, strict=True):
-            if torch.is_tensor(group.get("lr")) and values.get("lr") is not None:
-                values["lr"] = group["lr"].fill_(float(values["lr"]))  # a CUDA graph may hold it
+        for (group, old), values in zip(old_groups, loaded, strict=True):
             group.clear()
-            group.update(values)
-        old_list[:] = old_dicts
+            for key, value in values.items():
+                group[key] = _in_old_tensor(old.get(key), value, filled)
+        old_list[:] = [group for group, _ in old_groups]
         each.param_groups = old_list
+
+
+def _in_old_tensor(old: object, new: object, filled: set[int]) -> object:
+    """Keep an option's tensor, whose address a CUDA graph may have captured, with the new value."""
+    if type(old) is tuple and type(new) is tuple and len(old) == len(new):  # such as `betas`
+        return tuple(_in_old_tensor(*pair, filled) for pair in zip(old, new, strict=True))
+    if old is new or type(old) is not torch.Tensor or old.numel() != 1 or old.is_meta:
+        return new
+    if isinstance(new, float) and old.is_floating_point():
+        value = old.new_full(old.shape, new)
+    elif type(new) is torch.Tensor and new.shape == old.shape and new.dtype == old.dtype:
+        value = new.detach().to(old.device)
+    else:
+        return new
+    if id(old) not in filled:
+        filled.add(id(old))
+        old.detach().copy_(value)
+        return old
+    return old if torch.equal(old, value) else value  # torch gives all groups one default
 
 
 def _held_by(owner: object) -> Iterator[tuple[str, Optimizer]]:

@@ -38,6 +38,8 @@ ObjectMetadata = TypedDict(
         "sharded": bool,
         "differs": list[KeyPath],
         "local": list[str],
+        "device": str,
+        "on_host": list[KeyPath],
         # A module
         "modes": Modes | None,
         "trainable": list[str],
@@ -47,11 +49,13 @@ ObjectMetadata = TypedDict(
         "masters": dict[str, Masters],
         # A moving average
         "counters": Mapping[str, object],
+        "counters_on_host": list[KeyPath],
         "shadows": list[list[str]] | None,
         # An optimizer, by group and parameter. A scheduler has only the class.
         "class": str,
         "names": list[list[str | None]],
         "dtypes": list[list[torch.dtype]],
+        "state_on_host": list[str],
         # A container that is restored in place
         "removed": list[str],
         "repointed": list[str],
@@ -64,6 +68,7 @@ ObjectMetadata = TypedDict(
         "generators": list[torch.Tensor],
         # A save or a load adds these, and no file has them.
         "by_name": bool,
+        "home": torch.device | None,
         "branch": tuple[int, object],
     },
     total=False,

@@ -10,11 +10,15 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ckptmgr import devices
 from ckptmgr.errors import join_truncated
+from ckptmgr.index.shards import is_sharded
+from ckptmgr.objects.claims import memory_of
 from ckptmgr.objects.internals import (
     MODULE_INTERNALS,
     has_load_hooks,
     key_loader,
+    own_buffers,
     own_children,
     own_parameters,
     own_tensors,
@@ -22,10 +26,12 @@ from ckptmgr.objects.internals import (
     with_versions,
 )
 from ckptmgr.objects.loads import Mismatch
+from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.module_state import opened, own_state, sharded_in
 from ckptmgr.objects.module_tree import all_modules, named_tensors
 from ckptmgr.objects.overrides import accepts, overrides
 from ckptmgr.objects.packed import flattened
+from ckptmgr.objects.saved_values import revived
 from ckptmgr.serialization.plain import is_wrapper_subclass
 
 _ASSIGN = "assign_to_params_buffers"
@@ -95,12 +101,43 @@ def load_except(
     return LeftOver([key for key in missing if key not in taken], unexpected)
 
 
+def to_keep(root: nn.Module, saved: Saved, keys: Collection[str]) -> dict[str, object]:
+    """Return those of some saved values that a load may keep as they are, at their homes.
+
+    That is all but the parameters and buffers, which it copies into place from anywhere.
+    """
+    whole = own_state(root)
+    own_memory = {memory_of(tensor) for _, tensor in named_tensors(root)}
+    others = {}
+    for key in saved.value.keys() & keys:
+        live = whole.get(key)
+        is_own = isinstance(live, torch.Tensor) and memory_of(live) in own_memory
+        if not (is_own or is_sharded(live) or is_sharded(saved.value[key])):
+            others[key] = saved.value[key]
+    placed: dict[str, object] = revived(Saved(others, saved.metadata), whole)
+    return placed
+
+
 @contextmanager
 def parameters_kept(module: nn.Module) -> Iterator[None]:
-    """Undo a load's replacing of parameters, since optimizers and DDP hold the old ones."""
+    """Undo a load's replacing of parameters, since optimizers and DDP hold the old ones.
+
+    A buffer may be replaced, but stays on its device.
+    """
+    buffers = [own_buffers(part) for part in all_modules(module)]
+    homes = [
+        (table, name, tensor.device)
+        for table in buffers
+        for name, tensor in table.items()
+        if devices.is_on_a_device(tensor)
+    ]
     tables = [own_parameters(part) for part in all_modules(module)]
     before = [(table, name, old) for table in tables for name, old in table.items()]
     yield
+    for table, name, device in homes:
+        buffer = table[name] if name in table else None  # noqa: SIM401
+        if buffer is not None and buffer.device != device:
+            table[name] = buffer.to(device)
     known = {id(old) for _, _, old in before}
     for table, name, old in before:
         new = table[name] if name in table else None  # noqa: SIM401

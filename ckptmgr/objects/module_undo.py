@@ -1,12 +1,13 @@
 """Puts a module back as it was before a load."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 
+from ckptmgr import devices
 from ckptmgr.index.shards import PLAIN_TENSORS
 from ckptmgr.objects.internals import own_buffers, own_children, own_parameters
 from ckptmgr.objects.loads import Action
@@ -15,6 +16,7 @@ from ckptmgr.objects.module_tree import named_tensors
 from ckptmgr.objects.overrides import overrides
 from ckptmgr.objects.packed import fill, flattened
 from ckptmgr.objects.wrappers import parts
+from ckptmgr.serialization.walk import find
 
 
 def can_undo(root: nn.Module) -> bool:
@@ -28,12 +30,12 @@ def snapshot_module(module: nn.Module, spared: Collection[int] = ()) -> Action:
     The undo avoids the module's own load, which may convert values.
     """
     tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
-    extra_states: list[tuple[nn.Module, object]] = []
+    extra_states: list[tuple[nn.Module, Callable[[], object]]] = []
     for _, part in parts(module):
         for table in (vars(part), own_parameters(part), own_buffers(part), own_children(part)):
             tables.append((table, dict(table)))
         if overrides(part, "set_extra_state"):
-            extra_states.append((part, copy.deepcopy(part.get_extra_state())))
+            extra_states.append((part, _parked(part.get_extra_state())))
 
     with opened(module) as root:
         live = flattened({**dict(named_tensors(root)), **own_state(root)})
@@ -52,6 +54,15 @@ def snapshot_module(module: nn.Module, spared: Collection[int] = ()) -> Action:
             tensor.data = data
             fill(tensor, values)
         for part, extra_state in extra_states:
-            part.set_extra_state(extra_state)
+            part.set_extra_state(extra_state())
 
     return undo
+
+
+def _parked(value: object) -> Callable[[], object]:
+    """Copy a value with its tensors on the host. Return a function that gives it back as it was."""
+    tensors = [each for each in find(value, torch.Tensor) if devices.is_on_a_device(each)]
+    on_host = {id(tensor): tensor.detach().cpu() for tensor in tensors}
+    homes = [(on_host[id(tensor)], tensor.device) for tensor in tensors]
+    parked = copy.deepcopy(value, on_host)
+    return lambda: copy.deepcopy(parked, {id(each): each.to(device) for each, device in homes})

@@ -37,6 +37,18 @@ def has_torchs_layout(state: object) -> bool:
     return all(isinstance(group, dict) and "params" in group for group in groups)
 
 
+def parameter_keys(state_dict: Mapping[str, Any]) -> list[object]:
+    """Return the key of each parameter's state, in the order of the groups."""
+    return [key for group in state_dict["param_groups"] for key in group["params"]]
+
+
+def without_parameters_state(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a state dict with only the state that belongs to no parameter."""
+    keys = set(parameter_keys(state_dict))
+    state = {key: value for key, value in state_dict["state"].items() if key not in keys}
+    return {**state_dict, "state": state}
+
+
 def foreign_names(group: Group, members: list[Member]) -> list[str | None]:
     """Return the names that another tool gave a group's parameters, as the registry has them."""
     ours = {name.partition(".")[2]: name for name, _ in members if name}

@@ -8,6 +8,7 @@ import torch
 from ckptmgr.index.shards import Shard, ShardedTensor, as_sharded, is_plain_dense, is_sharded
 from ckptmgr.objects.claims import Placed
 from ckptmgr.objects.containers import Sharing
+from ckptmgr.objects.homes import HomeOf, homes_of
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.placement.pending import Pending
 from ckptmgr.objects.placement.settling import Placement
@@ -72,12 +73,9 @@ class Targets:
         self.read_into(saved, target)
         return target
 
-    def new_memory(self, saved: Saved, live: object) -> object:
-        """Have each tensor, array and `bytes` read into memory that an object may keep.
-
-        A tensor goes to the device of the one in its place in `live`.
-        """
-        return self._with_pending(saved, live, may_wait=False)
+    def new_memory(self, saved: Saved, live: object, home_of: HomeOf) -> object:
+        """Have each tensor, array and `bytes` read into memory that an object may keep."""
+        return self._with_pending(saved, live, home_of, may_wait=False)
 
     def in_place(
         self, saved: Saved, live: object, sharing: Sharing, is_spared: Callable[[object], bool]
@@ -87,7 +85,7 @@ class Targets:
         def is_free(each: object) -> bool:
             return id(each) not in self._bound and not is_spared(each)
 
-        value = self._with_pending(saved, live, may_wait=True)
+        value = self._with_pending(saved, live, homes_of(saved), may_wait=True)
         self._placement.offer(value, live, sharing, is_free)
         return value
 
@@ -107,11 +105,11 @@ class Targets:
         settled: Any = walk(trees, Pending, lambda _, pending: settlement.values[pending])
         return {name: Saved(settled[name], saved.metadata) for name, saved in values.items()}
 
-    def _with_pending(self, saved: Saved, live: object, may_wait: bool) -> object:
+    def _with_pending(self, saved: Saved, live: object, home_of: HomeOf, may_wait: bool) -> object:
         def target(tensor: LazyTensor, like: object) -> object:
             if is_sharded(like):
                 return self.shards_like(tensor, like)
-            return self._placement.pending_tensor(tensor, like, may_wait)
+            return self._placement.pending_tensor(tensor, home_of(tensor, like), may_wait)
 
         notes = saved.metadata.get("types", [])
         value = self._placement.with_pending_buffers(saved.value, notes, may_wait)

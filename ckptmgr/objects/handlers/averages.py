@@ -8,13 +8,16 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from ckptmgr import devices
 from ckptmgr.objects.averages import SHADOWS, average_in, has_shadows, shadow_names
 from ckptmgr.objects.handler import Registration
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.stateful import StatefulHandler
+from ckptmgr.objects.homes import homes_of, host_paths
 from ckptmgr.objects.internals import MODULE_INTERNALS, own_buffers
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
+from ckptmgr.objects.own_loads import OwnLoad
 from ckptmgr.objects.saved_values import own_copy
 from ckptmgr.objects.settings.averages import AverageSettings
 
@@ -41,7 +44,11 @@ class AverageHandler(ModuleHandler):
         return module
 
     def describe(self) -> ObjectMetadata:
-        return {**super().describe(), "counters": self._counters()}
+        counters = self._counters()
+        metadata: ObjectMetadata = {**super().describe(), "counters": counters}
+        if devices.holding(self.module.parameters()) is not None:
+            metadata["counters_on_host"] = host_paths(counters)
+        return metadata
 
     def settings(self) -> AverageSettings:
         return AverageSettings(self.bare)
@@ -50,7 +57,9 @@ class AverageHandler(ModuleHandler):
         load = super().prepare(saved, context)
         found = saved.metadata.get("counters", {})
         known = {name: value for name, value in found.items() if hasattr(self.bare, name)}
-        counters = own_copy(known, self._counters())
+        on_host = saved.metadata.get("counters_on_host", [])
+        home_of = homes_of(Saved(known, {**saved.metadata, "on_host": on_host}))
+        counters = own_copy(known, self._counters(), home_of=home_of)
 
         def apply() -> None:
             load.apply()
@@ -104,6 +113,9 @@ class ShadowsHandler(StatefulHandler):
 
     def describe(self) -> ObjectMetadata:
         return {"shadows": self._names}
+
+    def _own_load(self) -> OwnLoad:
+        return OwnLoad(self.bare, self.live_state, lends=True)
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         found = saved.value.get(SHADOWS) if isinstance(saved.value, Mapping) else None

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ckptmgr import devices
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.shards import copy_into, is_sharded
 from ckptmgr.logs import Notice
@@ -169,6 +170,9 @@ class ModuleHandler(Handler):
         with opened(self.module) as root:
             fitted = _fit(root, saved)
             needs_trial = fitted.has_own_load and can_undo(root)
+            if fitted.has_own_load and devices.exist():
+                rest = fitted.unpacked.rest
+                rest.update(module_loads.to_keep(root, saved, rest.keys()))
         modes = saved.metadata.get("modes")
         apply = partial(self._load, fitted, modes)
         is_streamed = any(id(value) in context.streamed for value in saved.value.values())

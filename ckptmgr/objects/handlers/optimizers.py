@@ -11,16 +11,18 @@ from torch.optim import Optimizer
 
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
+from ckptmgr.index.shards import is_sharded
 from ckptmgr.logs import Notice
 from ckptmgr.objects.frozen_members import with_frozen_as_in
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handler import Handler, Registration, dense_sizes
+from ckptmgr.objects.homes import homes_of
 from ckptmgr.objects.inner_optimizers import (
     copies_kept,
-    groups_kept,
     has_own_load,
     inner_optimizers,
     left_out_warnings,
+    optimizers_in,
     state_of,
 )
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch
@@ -32,19 +34,20 @@ from ckptmgr.objects.optimizer_groups import (
     foreign_names,
     has_torchs_layout,
     saved_positions,
-    searchable,
+    without_parameters_state,
 )
-from ckptmgr.objects.optimizer_state import ParameterState, check_shapes, mend
+from ckptmgr.objects.optimizer_loads import has_stock_step, keys_on_host, load_optimizer
+from ckptmgr.objects.optimizer_state import ParameterState, check_shapes
+from ckptmgr.objects.own_loads import OwnLoad
 from ckptmgr.objects.saved_values import (
     check_stock_class,
     own_copy,
-    revived,
-    with_new_containers,
 )
 from ckptmgr.objects.settings.optimizers import OptimizerSettings
 from ckptmgr.objects.targets import Targets, can_stream
 from ckptmgr.serialization.lazy import LazyTensor
-from ckptmgr.serialization.plain import revive, tensors_in, to_plain
+from ckptmgr.serialization.plain import revive, tensors_in
+from ckptmgr.serialization.walk import find
 
 # torch's optimizers supply these when a file is older than the option.
 _LATER_OPTIONS = {
@@ -112,6 +115,15 @@ class OptimizerHandler(Handler):
             "dtypes": [[member.tensor.dtype for member in group] for group in groups],
         }
 
+    def where_saved(self, value: Any) -> ObjectMetadata:
+        if not (devices.exist() and has_torchs_layout(value)):
+            return super().where_saved(value)
+        metadata = super().where_saved(without_parameters_state(value))
+        on_host = keys_on_host(self._local)
+        if on_host is not None:
+            metadata["state_on_host"] = on_host
+        return metadata
+
     def check_resumable(self, captured: object) -> None:
         count = len(self.optimizer.param_groups)
         if count != self._built_groups:
@@ -140,16 +152,20 @@ class OptimizerHandler(Handler):
         return self._bind_each(saved, partial(self._bind_value, targets))
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
-        return Load(partial(self._load, self._match(saved, context.reshaped)))
+        return Load(self._loading(saved, context))
 
     def _bind_each(self, saved: Saved, bind: Callable[[Member, object, object], object]) -> object:
         """Return the saved value with `bind(member, key, value)` for each value of the state."""
         pairs = list(self._state_keys(saved))
         state = dict(saved.value["state"])
+        on_host = saved.metadata.get("state_on_host", ())
         for member, number in pairs:
             values = saved.value["state"].get(number)
             if isinstance(values, dict):
-                state[number] = {key: bind(member, key, value) for key, value in values.items()}
+                state[number] = dict(values)
+                for key, value in values.items():
+                    if key not in on_host or is_sharded(member.tensor):
+                        state[number][key] = bind(member, key, value)
         return {**saved.value, "state": state}
 
     def _bind_value(self, targets: Targets, member: Member, key: object, value: object) -> object:
@@ -211,11 +227,10 @@ class OptimizerHandler(Handler):
     def _match(self, saved: Saved, reshaped: Collection[int]) -> Matched:
         saved = self._with_frozen_as_here(saved)
         matched_groups = self._match_groups(saved)
-        groups = own_copy(saved.value["param_groups"], self.optimizer.param_groups)
-        value = revive({**saved.value, "param_groups": groups}, saved.metadata.get("types", []))
+        value = revive(self._placed(saved), saved.metadata.get("types", []))
         dtypes = saved.metadata.get("dtypes")
         # Any other optimizer may keep state of any shape under torch's names.
-        is_stock = type(self._local).step.__module__.startswith("torch.optim.")
+        is_stock = has_stock_step(self._local)
         states = []
         for index, (members, positions) in enumerate(matched_groups):
             group = value["param_groups"][index]
@@ -229,18 +244,17 @@ class OptimizerHandler(Handler):
                 states.append(ParameterState(member, state, keeps_dtypes))
         return Matched(value, states)
 
-    def _load(self, matched: Matched) -> None:
-        value = matched.state_dict
-        if has_own_load(self.optimizer):  # it may change what it is given
-            given = with_new_containers(value)
-        else:
-            given = {**value, "param_groups": [searchable(each) for each in value["param_groups"]]}
-        with groups_kept(self.optimizer):
-            self.optimizer.load_state_dict(given)
-        loaded = state_of(self.optimizer)
-        for member, state, keeps_dtypes in matched.states:
-            if state:
-                mend(loaded.get(member.tensor), state, member.tensor, keeps_dtypes)
+    def _placed(self, saved: Saved) -> dict[str, Any]:
+        """Return a state dict with each tensor at its home, apart from the parameters' state."""
+        live = {"param_groups": self.optimizer.param_groups, "state": state_of(self.optimizer)}
+        rest = own_copy(without_parameters_state(saved.value), live, home_of=homes_of(saved))
+        return {**rest, "state": {**saved.value["state"], **rest["state"]}}
+
+    def _loading(self, saved: Saved, context: LoadContext) -> Action:
+        state_dict, states = self._match(saved, context.reshaped)
+        keeps_dtypes = [each.keeps_dtypes for each in states]
+        on_host = saved.metadata.get("state_on_host")
+        return partial(load_optimizer, self.optimizer, state_dict, keeps_dtypes, on_host)
 
     def _check_class(self, group: Group, saved_class: str | None) -> None:
         name = type(self._local).__name__
@@ -271,22 +285,31 @@ class CustomOptimizerHandler(OptimizerHandler):
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         if self._has_torchs_layout() and has_torchs_layout(saved.value):
-            matched = self._match(saved, context.reshaped)
+            load = self._loading(saved, context)
         else:
             self._check_names(saved.metadata)
-            matched = Matched(revive(saved.value, saved.metadata.get("types", [])), [])
+            owned = {id(tensor) for tensor in find(saved.value, torch.Tensor)}
+            load = partial(self._own_load().run, saved, homes_of(saved), owned)
+        stateless = [each for each in optimizers_in(self.optimizer) if not state_of(each)]
+
+        def apply() -> None:
+            for each in stateless:  # what a trial has put there would be a second copy
+                state_of(each).clear()
+            load()
+
         if saved.metadata.get("class") == type(self._local).__name__:
-            return self.trial(partial(self._load, matched))
-        return self.trial(partial(self._load_and_check_options, matched))
+            return self.trial(apply)
+        return self.trial(partial(self._load_and_check_options, apply))
 
     def snapshot(self) -> Action:
-        state, notes = to_plain(self.capture(), "state", {})
-        copied = revived(Saved(state, {"types": notes}))  # its load may write in place
-        return partial(self._load, Matched(copied, []))
+        return self._own_load().snapshot()
 
-    def _load_and_check_options(self, matched: Matched) -> None:
+    def _own_load(self) -> OwnLoad:
+        return OwnLoad(self.optimizer, self.live_state, lends=True)
+
+    def _load_and_check_options(self, load: Action) -> None:
         before = [set(group) for group in self.optimizer.param_groups]
-        self._load(matched)
+        load()
         for had, group in zip(before, self.optimizer.param_groups, strict=False):
             lost = had.intersection(_lacking_options(self._local, group, may_be_older=True))
             if lost:

@@ -19,7 +19,8 @@ from ckptmgr.objects.handlers.optimizers import OptimizerHandler
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.optimizer_groups import Member, options_of
-from ckptmgr.objects.optimizer_state import ParameterState, mend
+from ckptmgr.objects.optimizer_loads import KeysOnHost, load_optimizer
+from ckptmgr.objects.optimizer_state import ParameterState
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.plain import map_tensors
@@ -121,24 +122,27 @@ class ShardedOptimizerHandler(OptimizerHandler):
                 by_owner[id(owner)].append(each._replace(state=each.state or {}))
         for together in by_owner.values():
             _check_together(together)
-        return Load(partial(self._load_shards, state_dict, by_owner))
+        on_host = saved.metadata.get("state_on_host")
+        return Load(partial(self._load_shards, state_dict, by_owner, on_host))
 
-    def _load_shards(self, saved: Mapping[str, Any], by_owner: _ByOwner) -> None:
+    def _load_shards(
+        self, saved: Mapping[str, Any], by_owner: _ByOwner, on_host: KeysOnHost
+    ) -> None:
         local = self._local
         owners = _tensors_of(local)
         state = {}
+        keeps_dtypes = []
         for number, owner in enumerate(owners):
             together = by_owner.get(id(owner))
+            keeps_dtypes.append(not together or together[0].keeps_dtypes)
             if together and together[0].state:
                 state[number] = _build_state(owner, together, local.state.get(owner, {}))
         numbers = count()
         groups = []
         for group, live in zip(saved["param_groups"], local.param_groups, strict=True):
             groups.append({**options_of(group), "params": [next(numbers) for _ in live["params"]]})
-        local.load_state_dict({**saved, "state": state, "param_groups": groups})
-        for number, built in state.items():
-            owner = owners[number]
-            mend(local.state[owner], built, owner, by_owner[id(owner)][0].keeps_dtypes)
+        state_dict = {**saved, "state": state, "param_groups": groups}
+        load_optimizer(local, state_dict, keeps_dtypes, on_host)
         for outer, inner in zip(self.optimizer.param_groups, local.param_groups, strict=True):
             outer.update(options_of(inner))
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from ckptmgr.index.shards import is_sharded
 from ckptmgr.logs import Notice
 from ckptmgr.objects.averages import looks_like_average
 from ckptmgr.objects.handler import Handler, Registration
+from ckptmgr.objects.homes import homes_of
 from ckptmgr.objects.inner_optimizers import left_out_warnings
-from ckptmgr.objects.loads import Load, LoadContext, Mismatch, do_nothing
+from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch, do_nothing
 from ckptmgr.objects.metadata import Saved
-from ckptmgr.objects.saved_values import revived, with_new_containers
+from ckptmgr.objects.own_loads import OwnLoad, first_homes
 from ckptmgr.objects.settings.averages import AverageSettings
 from ckptmgr.objects.settings.base import Settings
 from ckptmgr.objects.settings.optimizers import OptimizerSettings
@@ -47,17 +49,20 @@ class StatefulHandler(Handler):
     def bind(self, saved: Saved, targets: Targets) -> object:
         if not find(saved.value, LazyTensor):
             return saved.value
-        return targets.new_memory(saved, self.live_state())
+        live = self.live_state()
+        return targets.new_memory(saved, live, first_homes(homes_of(saved), live))
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         if saved.metadata.get("sharded"):
             self._require_live_shards()
-        value = revived(saved, self.live_state(), context.claims.placed.values)
+        owned = context.claims.placed.values
+        return self.trial(partial(self._own_load().run, saved, homes_of(saved), owned))
 
-        def apply() -> None:
-            self.bare.load_state_dict(with_new_containers(value))  # it may run twice
+    def snapshot(self) -> Action:
+        return self._own_load().snapshot()
 
-        return self.trial(apply)
+    def _own_load(self) -> OwnLoad:
+        return OwnLoad(self.bare, self.live_state)
 
     def warnings(self, saved: Saved) -> list[Notice]:
         inner = left_out_warnings(self.name, self.bare, saved.value, self.peers.is_registered)

@@ -49,7 +49,7 @@ class Pending:
     may_wait: bool
     """Whether it may be filled after the checks, as live memory is."""
     device: torch.device | None = None
-    """That of a live tensor in its place."""
+    """Its home, if it has one."""
 
     @property
     def run(self) -> LazyTensor:

@@ -63,11 +63,13 @@ class Placement:
         revivers = {kind: partial(pending, kind) for kind in ("array", "bytes", "bytearray")}
         return revive_with(revivers, value, notes)
 
-    def pending_tensor(self, tensor: LazyTensor, like: object, may_wait: bool) -> object:
-        """Return the `Pending` for a tensor, which goes to the device of a tensor `like` it."""
+    def pending_tensor(
+        self, tensor: LazyTensor, home: torch.device | None, may_wait: bool
+    ) -> object:
+        """Return the `Pending` for a tensor, which goes to its `home` if it needs new memory."""
         pending = self._pending_for(tensor, _TENSOR, may_wait)
-        if isinstance(pending, Pending) and isinstance(like, torch.Tensor) and not like.is_meta:
-            pending.device = pending.device or like.device
+        if isinstance(pending, Pending):
+            pending.device = pending.device or home
         return pending
 
     def offer(

@@ -185,9 +185,11 @@ def _fit_parameters_state(
     for option, (needed, model) in _STATE_OF_OPTION.items():
         if option in update and group[option] and model in state and needed not in state:
             state[needed] = torch.zeros_like(state[model])
-    if update.keys() & {"fused", "capturable"} and isinstance(state.get("step"), torch.Tensor):
+    if update.keys() & {"fused", "capturable"}:
         is_on_device = group.get("fused") or group.get("capturable")
-        state["step"] = state["step"].to(parameter.device if is_on_device else "cpu")
+        for key in ("step", "mu_product"):  # NAdam keeps the second beside the first
+            if isinstance(state.get(key), torch.Tensor):
+                state[key] = state[key].to(parameter.device if is_on_device else "cpu")
 
 
 def _groups_in(state: object) -> list[Group]:

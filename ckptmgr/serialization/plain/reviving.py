@@ -92,21 +92,29 @@ def map_tensors(
     kind: type[T] = torch.Tensor,  # type: ignore[assignment]
 ) -> Any:
     """Return plain data with `change(tensor, what stands there in live)` for each tensor."""
-    made: dict[int, object] = {}
-
-    def visit(value: object, live: object) -> object:
-        if isinstance(value, kind):
-            return change(value, live)
-        if id(value) not in made:
-            inside = with_quick_lookup(live)
-            made[id(value)] = map_children(
-                value, lambda path, child: visit(child, child_of(inside, path[0]))
-            )
-        return made[id(value)]
-
     if live is None:
         return walk(value, kind, lambda _, tensor: change(tensor, None))
-    return visit(value, live)
+    return _mapped(value, live, change, kind, {})
+
+
+def _mapped(
+    value: object,
+    live: object,
+    change: Callable[[T, object], object],
+    kind: type[T],
+    made: dict[int, object],
+) -> object:
+    """As a closure this would be a cycle, and keep device memory until the collector next runs."""
+    if isinstance(value, kind):
+        return change(value, live)
+    if id(value) not in made:
+        inside = with_quick_lookup(live)
+
+        def visit(path: KeyPath, child: object) -> object:
+            return _mapped(child, child_of(inside, path[0]), change, kind, made)
+
+        made[id(value)] = map_children(value, visit)
+    return made[id(value)]
 
 
 def with_quick_lookup(live: object) -> object:

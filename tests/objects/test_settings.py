@@ -256,6 +256,19 @@ def test_an_unknown_scheduler_keeps_its_progress(tmp_path):
     assert used[2:] == Script(Homemade, n=20, rate=0.2, groups=1).unbroken(4, 6)
 
 
+class Terse(Homemade):
+    def __init__(self, optimizer, steps):
+        super().__init__(optimizer, 100)
+        self.steps = steps
+
+
+def test_an_argument_that_no_state_dict_has_is_listed_too(tmp_path, caplog):
+    for stop, n in enumerate([12, 12, 20, 20], 1):
+        Script(Terse, n=n).run(tmp_path, stop)
+    assert codes(caplog) == [CHANGED]
+    assert "steps was 12 and is 20" in warned(caplog, CHANGED)
+
+
 @pytest.mark.parametrize(
     ("kind", "option"),
     [
@@ -318,6 +331,12 @@ def test_a_rollback_to_before_a_change_makes_it_again(tmp_path):
     assert changed.train(manager.rollback(2), 5) == Script(n=20, rate=0.5).unbroken(3, 5)
     start = manager.rollback(2, settings="checkpoint")
     assert changed.train(start, 5) == Script().unbroken(3, 5)
+
+
+def test_a_notebook_may_give_its_trained_optimizer_a_longer_schedule(tmp_path):
+    (notebook := Script()).run(tmp_path, 12)
+    notebook.scheduler = COSINE(notebook.optimizer, 20)
+    assert notebook.run(tmp_path, 14) == Script(n=20).unbroken(12, 14)
 
 
 def test_a_skipped_optimizer_gets_the_new_schedules_rate(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -79,6 +80,12 @@ def active_in(scheduler: Scheduler) -> list[Scheduler]:
 def forgets_rate(scheduler: Scheduler) -> bool:
     """Tell whether a scheduler's last step took no notice of the rate before it."""
     return any(isinstance(leaf, _FROM_STEP_ALONE) for leaf in active_in(scheduler))
+
+
+def first_factor(scheduler: Scheduler) -> float:
+    """Return what `LinearLR` and `ConstantLR` have multiplied the rate by, as they were built."""
+    attributes = map(vars, active_in(scheduler))
+    return float(math.prod(each.get("start_factor", each.get("factor", 1)) for each in attributes))
 
 
 def step_in(state: object) -> float | None:

@@ -14,7 +14,7 @@ from ckptmgr.objects.saved_values import revived, with_new_containers
 from ckptmgr.objects.settings import replay
 from ckptmgr.objects.settings.base import Changes, Setting, Settings, Values, is_from_first_launch
 from ckptmgr.objects.settings.functions import Functions, Place
-from ckptmgr.objects.settings.optimizers import has_stepped
+from ckptmgr.objects.settings.optimizers import BASE_RATE, has_stepped
 from ckptmgr.objects.settings.replay import INNER, Scheduler, StandIn
 from ckptmgr.objects.settings.values import argument_names, copied, is_recordable, rescaled
 from ckptmgr.objects.wrappers import unwrap
@@ -47,6 +47,8 @@ class SchedulerSettings(Settings):
         """A copy as the script built it, if it can be replayed."""
         if replay.can_replay(scheduler):
             self.twin = replay.twin_of(scheduler, StandIn(self.optimizer.param_groups))
+            if has_stepped(self.optimizer) and replay.step_in(state) == 0:
+                _begin_at_base_rates(self.twin)
 
         arguments = _argument_names(scheduler)
         built = {
@@ -54,6 +56,7 @@ class SchedulerSettings(Settings):
             for key, value in _values_in(state).items()
             if is_recordable(value)
         }
+        built |= _outside_state(scheduler, state, arguments)
         if self.twin is not None:
             built[CLASS] = Setting(_stock_class(scheduler), can_set=False)
         if self.twin is not None and replay.inner_of(scheduler):
@@ -129,6 +132,25 @@ def as_saved(state: object, saved: Saved) -> Saved:
     except CheckpointError as error:
         raise Mismatch(f"its new settings are not plain data: {error}") from error
     return Saved(plain, {**saved.metadata, "types": notes})
+
+
+def _outside_state(scheduler: object, state: object, names: frozenset[str]) -> dict[str, Setting]:
+    """Return the arguments that a state dict leaves out, as DeepSpeed's do. No load sets them."""
+    in_state = state.keys() if isinstance(state, Mapping) else ()
+    found = {}
+    for name, value in getattr(scheduler, "__dict__", {}).items():
+        if name in in_state or name in PROGRESS or not isinstance(value, int | float | list):
+            continue
+        if (name in names or name in _LISTS_OF_ARGUMENTS) and is_recordable(value):
+            found[name] = Setting(copied(value), can_set=False)
+    return found
+
+
+def _begin_at_base_rates(twin: Scheduler) -> None:
+    """A new scheduler for a trained optimizer, as in a notebook, finds the last one's rates."""
+    for group in twin.optimizer.param_groups:
+        if BASE_RATE in group:
+            group["lr"] = group[BASE_RATE] * replay.first_factor(twin)
 
 
 def _values_in(state: object) -> dict[str, object]:

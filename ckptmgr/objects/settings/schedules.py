@@ -150,8 +150,8 @@ def _give_old_options(
     twins: Sequence[Scheduler], members: Sequence[Member], changes: Changes
 ) -> None:
     """Set the groups of the old schedule's twins as the script used to build them."""
-    old_factor = math.prod(map(_first_factor, twins))
-    new_factor = math.prod(_first_factor(member.twin) for member in members)
+    old_factor = math.prod(map(replay.first_factor, twins))
+    new_factor = math.prod(replay.first_factor(member.twin) for member in members)
     for index, group in enumerate(twins[0].optimizer.param_groups):
         new_base = group[BASE_RATE]
         for option in OF_SCHEDULERS:
@@ -161,12 +161,6 @@ def _give_old_options(
             group["lr"] = changes[key_of(index, "lr")].old
         elif group[BASE_RATE] != new_base or old_factor != new_factor:
             group["lr"] = group["lr"] / (new_base * new_factor) * group[BASE_RATE] * old_factor
-
-
-def _first_factor(scheduler: Scheduler) -> float:
-    """Return what `LinearLR` and `ConstantLR` have multiplied the rate by, as they were built."""
-    attributes = map(vars, replay.active_in(scheduler))
-    return float(math.prod(each.get("start_factor", each.get("factor", 1)) for each in attributes))
 
 
 def _in_either(member: Member) -> Values:

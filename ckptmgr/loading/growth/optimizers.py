@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptmgr.index.patterns import KeyPatterns
+from ckptmgr.index.shards import ShardedTensor
 from ckptmgr.loading.growth.gains import Gain
 from ckptmgr.loading.growth.rows import first_rows, laid_out_like
 from ckptmgr.loading.growth.starts import MOMENTS, Start, starts_of
@@ -201,6 +202,8 @@ class _Grown(NamedTuple):
         """Return that tensor of the state as it would be before the parameter's first step."""
         if old.shape == self.old_shape:
             start = self.starts[key]
+            if not isinstance(self.parameter, ShardedTensor):  # so it can become the state itself
+                return start(self.parameter.detach().to(old.dtype))
             return laid_out_like(self.parameter, old.dtype, lambda each: start(each.to(old.dtype)))
         shape = self.parameter.shape[0], *old.shape[1:]
         return torch.zeros(shape, dtype=old.dtype, device="cpu")

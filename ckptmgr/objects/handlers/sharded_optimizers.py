@@ -262,6 +262,8 @@ def _build_state(
             built[key] = map_tensors(value, None, partial(_copy_for, owner))
         elif isinstance(value, _Streamed):
             built[key] = value.state
+        elif type(value) is type(owner) and is_sharded(value):  # made for a parameter that grew
+            built[key] = value
         else:
             target = _state_like(owner, value.dtype, live.get(key))
             for each in together:

@@ -11,6 +11,7 @@ from ckptmgr.objects.inner_optimizers import inner_optimizers, state_of
 from ckptmgr.objects.loads import Action
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.optimizer_groups import Group, options_of
+from ckptmgr.objects.optimizer_loads import has_stock_step
 from ckptmgr.objects.settings.base import Changes, Setting, Settings, Values, is_from_first_launch
 from ckptmgr.objects.settings.values import (
     are_same,
@@ -158,7 +159,7 @@ class OptimizerSettings(Settings):
     def _fit_state(self, group: Group, update: Mapping[str, object]) -> None:
         """Give each parameter's state what the changed options of torch's optimizers need."""
         for optimizer in (self.optimizer, *inner_optimizers(self.optimizer)):
-            if not type(optimizer).step.__module__.startswith("torch.optim."):
+            if not has_stock_step(optimizer):
                 continue
             states = state_of(optimizer)
             for parameter in group["params"]:

@@ -18,6 +18,7 @@ HOMES = {
         "_metadata",
         "_version",
     ],
+    "objects/settings/replay.py": ["_schedulers", "_milestones", "_last_lr", "_get_closed_form_lr"],
     "objects/fsdp.py": [
         "_is_fsdp_managed_module",
         "_fsdp_wrapped_module",

@@ -26,8 +26,17 @@ def transformers_schedule(name, optimizer, n):
 
 
 def by_attribute(optimizer, n):
-    args = SimpleNamespace(steps=n, rank=random.random())
-    return lr.LambdaLR(optimizer, lambda step: 1 - step / args.steps)
+    module = Configured(steps=n, rank=random.random())
+    return lr.LambdaLR(optimizer, lambda step: 1 - step / module.hparams.steps)
+
+
+class Configured:
+    def __init__(self, **values):
+        self._hparams = SimpleNamespace(**values)
+
+    @property
+    def hparams(self):
+        return self._hparams
 
 
 class Decay:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.optim import lr_scheduler
 
 from ckptmgr.errors import join_truncated
@@ -15,7 +14,9 @@ from ckptmgr.objects.handlers.stateful import StatefulHandler
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import check_stock_class
+from ckptmgr.objects.settings.replay import LAST_RATES
 from ckptmgr.objects.settings.schedulers import PROGRESS, SchedulerSettings
+from ckptmgr.objects.settings.values import put_into
 from ckptmgr.objects.wrappers import unwrap
 
 _VARY_WITH_TORCH = {"default_min_lr", "verbose"}
@@ -91,12 +92,9 @@ class SchedulerHandler(StatefulHandler):
 
     def _apply_rates(self) -> None:
         """Give an optimizer that was not loaded the last rates. Schedulers go on from those."""
-        rates = getattr(self.bare, "_last_lr", ())
+        rates = getattr(self.bare, LAST_RATES, ())
         for group, rate in zip(self.bare.optimizer.param_groups, rates, strict=False):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            group["lr"] = put_into(group["lr"], rate)
 
 
 def _arguments_in(state: object) -> set[str]:

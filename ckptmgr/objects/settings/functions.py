@@ -138,7 +138,9 @@ def _named_by(value: object, names: frozenset[str]) -> dict[str, object]:
         return {}
     items = value if isinstance(value, Mapping) else settings_of(value)
     if not isinstance(items, Mapping):
-        items = getattr(value, "__dict__", {})
+        attributes = getattr(value, "__dict__", {})
+        # A property such as Lightning's `hparams` has its value under the name with an underscore.
+        items = {name.removeprefix("_"): item for name, item in attributes.items()} | attributes
     return _among(items, names)
 
 

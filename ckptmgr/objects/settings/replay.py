@@ -20,6 +20,10 @@ Scheduler = Any
 """One that `can_replay`. torch declares few of the attributes of its schedulers."""
 
 INNER = "_schedulers"
+MILESTONES = "_milestones"
+LAST_RATES = "_last_lr"
+BOOKKEEPING = frozenset({LAST_RATES, "_step_count", "_get_lr_called_within_step", "_is_initial"})
+"""With those above, the private attributes of torch's schedulers, which their state dicts have."""
 
 _FROM_STEP_ALONE = (
     lr_scheduler.LambdaLR,

@@ -27,8 +27,8 @@ CLASS: Final = "class"
 MEMBERS: Final = "schedulers"
 """The keys of a scheduler's class, and of the classes that it is made of."""
 
-_NOT_SETTINGS = PROGRESS | {"_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}
-_KEYS = {INNER: "", "_milestones": "milestones"}
+_NOT_SETTINGS = PROGRESS | replay.BOOKKEEPING
+_KEYS = {INNER: "", replay.MILESTONES: "milestones"}
 _RATES = re.compile(r"(.*[._])?(lr|learning_rate|rate|base_value)s?")
 _LISTS_OF_ARGUMENTS = ("base_lrs", "min_lrs", "max_lrs", "base_values")
 _OF_A_CALLABLE = re.compile(r"lr_lambdas\[|_scale_fn_custom\.")

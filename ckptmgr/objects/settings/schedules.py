@@ -110,7 +110,7 @@ def _old_rates(
 ) -> list[float | None]:
     """Return the rates that the old schedule gave at the saved step."""
     is_alone = len(members) == 1
-    last = [as_number(rate) for rate in members[0].saved.value.get("_last_lr", ())]
+    last = [as_number(rate) for rate in members[0].saved.value.get(replay.LAST_RATES, ())]
     if len(last) != len(new[0].optimizer.param_groups):  # the model has gained a group
         return []
     fallback = last if is_alone else []

@@ -98,8 +98,9 @@ class Settled:
     def _show_rates_to_schedulers(self, schedule: _Schedule) -> None:
         """Keep `get_last_lr()` true."""
         for settings in _schedulers(schedule, self._cases).values():
-            if schedule.groups and isinstance(getattr(settings.scheduler, "_last_lr", None), list):
-                settings.scheduler._last_lr = [copied(group["lr"]) for group in schedule.groups]
+            attributes = getattr(settings.scheduler, "__dict__", {})
+            if schedule.groups and isinstance(attributes.get(replay.LAST_RATES), list):
+                attributes[replay.LAST_RATES] = [copied(group["lr"]) for group in schedule.groups]
 
     def _notices(self) -> list[Notice]:
         terms = self._terms

@@ -64,7 +64,8 @@ class EngineModuleHandler(ModuleHandler):
         named = dict(super().parameters())
         pieces = self._pieces_in(named)
         optimized = {id(piece): piece.as_optimized() for piece in self._pieces}
-        return [*named.items(), *((key, optimized[id(piece)]) for key, piece in pieces.items())]
+        in_optimizer = [(key, optimized[id(piece)]) for key, piece in pieces.items()]
+        return [*in_optimizer, *named.items()]  # so that a dict of these has the module's own
 
     def expected_sizes(self, is_left_out: Callable[[torch.Tensor], bool]) -> dict[int, int]:
         named = dict(super().parameters())

@@ -162,9 +162,10 @@ def resume_twice(rank, builds, root, policies):
 
 
 @pytest.mark.parametrize("async_save", [False, True])
-def test_a_run_goes_on_bit_for_bit_in_every_mode(tmp_path, async_save):
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_run_goes_on_bit_for_bit_in_every_mode(tmp_path, build, async_save):
     modes = [*MODES.values(), {"write_on": "node"}, {"mirror": True}]
-    launch(resume_twice, [*BUILDS], tmp_path, [m | {"async_save": async_save} for m in modes])
+    launch(resume_twice, [build], tmp_path, [m | {"async_save": async_save} for m in modes])
 
 
 def test_a_run_goes_on_bit_for_bit_on_s3(s3):

@@ -177,10 +177,12 @@ def on_a_full_disk(rank, root, mode, async_save):
             raise StorageError("No space left on device", errno.ENOSPC)
         return create(folder, name, size)
 
+    litter.touch()
+    dist.barrier()
     manager, _ = counting(root, 50_000, async_save=async_save, **MODES[mode])
     manager.save(0)
     manager.wait()
-    litter.touch()
+    assert litter.exists()
     dist.barrier()
     local.LocalFolder.create = needing_room
     manager.save(1)

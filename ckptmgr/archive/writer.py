@@ -24,6 +24,9 @@ Sink = Callable[[memoryview, int], object]
 PartialCrcs = dict[int, tuple[int, int]]
 """By record, the CRC-32 and the length of the bytes that one writer had of it."""
 
+Part = tuple[int, int, int]
+"""A record's number, and where its bytes begin and end in a chunk."""
+
 
 class Place(NamedTuple):
     """Where a record's header begins, and where its data begins and ends."""
@@ -100,7 +103,8 @@ class ArchiveWriter:
         places: The records that the chunks come filled with.
         span: The offsets of this writer's chunks.
         pool: Buffers of the chunks' size.
-        check: Is called with each slice of those records, and may raise to stop the save.
+        check: Is called with each chunk and those records' parts of it. It may raise to stop the
+            save.
     """
 
     def __init__(
@@ -108,7 +112,7 @@ class ArchiveWriter:
         places: Sequence[Place],
         span: range,
         pool: BufferPool,
-        check: Callable[[int, memoryview], None] | None = None,
+        check: Callable[[memoryview, list[Part]], None] | None = None,
     ) -> None:
         self._places = list(places)
         self._span = span
@@ -184,20 +188,27 @@ class ArchiveWriter:
     def _seal(self, chunk: Chunk, previous: threading.Event) -> bool:
         """Checksum a chunk. Tell whether its headers could be added too."""
         chunk.complete()
-        found = {}
-        for index, piece, at in pieces(self._places, chunk.offset, chunk.buffer):
+        offset = chunk.offset
+        found = []
+        parts: list[Part] = []
+        for index, piece, at in pieces(self._places, offset, chunk.buffer):
+            length = len(piece)
             if index >= self._filled:
-                copy(piece, memoryview(self._tail[index - self._filled])[at : at + len(piece)])
-            elif piece and self._check:
-                self._check(index, piece)
-            found[index] = at, crc32(piece), len(piece)
+                copy(piece, memoryview(self._tail[index - self._filled])[at : at + length])
+            elif length:
+                start = self._places[index].start + at - offset
+                parts.append((index, start, start + length))
+            found.append((index, at, crc32(piece), length))
+        if self._check:
+            self._check(chunk.buffer, parts)
         previous.wait()  # a record's CRC runs on from the chunks before
-        for index, (at, crc, length) in found.items():
+        for index, at, crc, length in found:
             if at or index in self._ahead:
                 self._extend_crc(index, at, crc, length)
             else:
                 self.crcs[index] = crc, length
-        if self._must_wait(chunk, self._places[min(found)]):
+        first, *_ = found[0]
+        if self._must_wait(chunk, self._places[first]):
             return False
         self._stamp(chunk)
         return True

@@ -5,7 +5,7 @@ we put each CRC-32 after its data, so that a file can be streamed.
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -36,6 +36,7 @@ _FLAGS = 0x0808  # UTF-8 names; the CRC follows the data
 _DATE = 0x21  # 1980-01-01, the format's first day
 _SEE_ZIP64 = 0xFFFFFFFF
 _ZIP64_TAG = 1
+_EXTRA_TAG = struct.pack("<2H", _ZIP64_TAG, 24)  # before the three numbers of _CENTRAL_EXTRA
 _CRC_OFFSET = 16  # in a directory's entry
 _BEST_DEFLATION = 1032
 
@@ -97,10 +98,12 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
     """Return the central directory that starts at `offset`, and the end records."""
     parts = []
     for entry in entries:
-        before_crc, after_crc = _around_crc(entry.method, len(entry.name))
-        crc = entry.crc.to_bytes(4, "little")
-        extra = _CENTRAL_EXTRA.pack(_ZIP64_TAG, 24, entry.size, entry.size, entry.offset)
-        parts.append(b"".join((before_crc, crc, after_crc, entry.name, extra)))
+        name = entry.name
+        pack, before_crc, after_crc = _entry_packer(entry.method, len(name))
+        size = entry.size
+        parts.append(
+            pack(before_crc, entry.crc, after_crc, name, _EXTRA_TAG, size, size, entry.offset)
+        )
     length = sum(map(len, parts))
     count = len(parts)
     parts += [
@@ -114,13 +117,16 @@ def directory(entries: Iterable[Entry], offset: int) -> bytes:
 
 
 @cache
-def _around_crc(method: int, name_length: int) -> tuple[bytes, bytes]:
-    """Return the fixed fields of a directory's entry, before its CRC-32 and after it."""
+def _entry_packer(method: int, name_length: int) -> tuple[Callable[..., bytes], bytes, bytes]:
+    """Return what packs a directory's entry, and its fixed fields before its CRC-32 and after."""
     header = _CENTRAL.pack(
         b"PK\1\2", _VERSION, _VERSION, _FLAGS, method, 0, _DATE, 0, _SEE_ZIP64, _SEE_ZIP64,
         name_length, _CENTRAL_EXTRA.size, 0, 0, 0, 0, _SEE_ZIP64,
     )  # fmt: skip
-    return header[:_CRC_OFFSET], header[_CRC_OFFSET + 4 :]
+    before_crc = header[:_CRC_OFFSET]
+    after_crc = header[_CRC_OFFSET + 4 :]
+    whole = struct.Struct(f"<{len(before_crc)}sI{len(after_crc)}s{name_length}s4s3Q")
+    return whole.pack, before_crc, after_crc
 
 
 def parse_end(tail: bytes, file_size: int) -> Directory:

@@ -13,6 +13,7 @@ Array = np.ndarray[Any, np.dtype[Any]]
 Buffer = Array | bytes | bytearray
 
 _LONG_DOUBLES = "gG"
+_USUAL_DTYPES = set(map(np.dtype, ("?", "u1", "i4", "i8", "f2", "f4", "f8")))
 _ABOUT_LAYOUT = {"__get__", "data_ptr", "is_conj", "is_neg", "numel", "storage_offset", "stride"}
 
 
@@ -30,6 +31,8 @@ def as_tensor(buffer: Buffer) -> torch.Tensor:
         array = np.asarray(buffer)
     else:
         array = np.frombuffer(buffer, np.uint8)
+    if array.dtype in _USUAL_DTYPES and array.flags.carray and min(array.shape, default=2) > 1:
+        return torch.from_numpy(array)  # an axis of one element may have any stride
     if not is_numeric(array.dtype):
         array = array[..., None].view(np.uint8)
     if not is_viewable(array):

@@ -18,6 +18,7 @@ from ckptmgr.threads import Task, run_parallel
 
 DIGEST_BYTES = 16
 _PIECE_BYTES = 16 << 20  # lets threads share one large tensor
+_THREADED_BYTES = 256 << 10  # for less, threads would mostly hand each other the GIL
 _MOST_THREADS = 8
 
 # SplitMix64's constants, as the signed numbers that torch takes.
@@ -40,21 +41,28 @@ def digests(tensors: Sequence[torch.Tensor], threads: int = _MOST_THREADS) -> li
 
 
 def _digests_on_host(tensors: list[torch.Tensor], threads: int) -> list[bytes]:
+    digests = []
     pieces: list[torch.Tensor] = []
-    spans = []
-    for tensor in tensors:
+    spans = {}
+    for at, tensor in enumerate(tensors):
+        if tensor.nbytes < _THREADED_BYTES:
+            digests.append(_hash(tensor))
+            continue
+        digests.append(b"")
+        whole = Shard.whole(tensor.detach())
         start = len(pieces)
-        pieces += _slabs(tensor)
-        spans.append(range(start, len(pieces)))
+        pieces += map(whole.cut, whole.box.slabs(tensor.itemsize, _PIECE_BYTES))
+        spans[at] = range(start, len(pieces))
     found = _hash_on_host(pieces, threads)
-    return [xxhash.xxh3_128_digest(b"".join(found[at] for at in span)) for span in spans]
+    for at, span in spans.items():
+        digests[at] = xxhash.xxh3_128_digest(b"".join(found[piece] for piece in span))
+    return digests
 
 
-def _slabs(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if tensor.nbytes <= _PIECE_BYTES:
-        return [tensor] if tensor.nbytes else []
-    whole = Shard.whole(tensor.detach())
-    return [whole.cut(slab) for slab in whole.box.slabs(tensor.itemsize, _PIECE_BYTES)]
+def _hash(values: torch.Tensor) -> bytes:
+    if values.is_conj() or values.is_neg() or not values.is_contiguous():
+        values = compact_on_host(values)
+    return xxhash.xxh3_128_digest(host_bytes(values, values.nbytes))
 
 
 def _hash_on_host(pieces: list[torch.Tensor], threads: int) -> dict[int, bytes]:
@@ -62,10 +70,7 @@ def _hash_on_host(pieces: list[torch.Tensor], threads: int) -> dict[int, bytes]:
 
     def hash_some(positions: list[int]) -> None:
         for at in positions:
-            values = pieces[at]
-            if values.is_conj() or values.is_neg() or not values.is_contiguous():
-                values = compact_on_host(values)
-            found[at] = xxhash.xxh3_128_digest(host_bytes(values, values.nbytes))
+            found[at] = _hash(pieces[at])
 
     def tasks() -> Iterator[Task]:
         batch: list[int] = []

@@ -1,6 +1,7 @@
 """What can be saved of a tensor, and how to get at its bytes."""
 
 import ctypes
+import sys
 
 import torch
 
@@ -12,6 +13,8 @@ _view_of_address = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 _READ_ONLY = 0x100
+# A slice of this takes a tenth of the time of that call. A view cannot begin at address 0.
+_ALL_MEMORY: memoryview = _view_of_address(1, sys.maxsize, _READ_ONLY)
 _PACKED = {torch.quint4x2, torch.quint2x4}
 
 
@@ -22,7 +25,8 @@ def is_flattened(tensor: object) -> bool:
 
 def why_unsavable(tensor: torch.Tensor) -> str | None:
     """Return why a tensor cannot be saved as it is, or None if it can."""
-    if (kind := type(tensor)) is not torch.Tensor and is_flattened(tensor):
+    kind = type(tensor)
+    if kind is not torch.Tensor and is_flattened(tensor):
         return "it is one shard of a parameter, which only its FSDP wrapper can make whole"
     if kind not in PLAIN_TENSORS:
         if torch.nn.parameter.is_lazy(tensor):
@@ -39,8 +43,9 @@ def why_unsavable(tensor: torch.Tensor) -> str | None:
         return "nested and MKL-DNN tensors are not supported"
     if tensor.dtype in _PACKED:
         return f"{tensor.dtype} is not supported"
-    is_dense = tensor.layout is torch.strided and devices.has_address(tensor)
-    if is_dense and not base_address(tensor) and tensor.numel():
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or devices.has_address(tensor)):
+        return None
+    if not base_address(tensor) and tensor.numel():
         return "its storage has been freed"
     return None
 
@@ -65,7 +70,8 @@ def compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def host_bytes(tensor: torch.Tensor, size: int, at: int = 0) -> memoryview:
     """Return `size` of a host tensor's bytes, from `at` on. The caller keeps the tensor alive."""
-    return _view_of_address(tensor.data_ptr() + at, size, _READ_ONLY) if size else memoryview(b"")
+    start = tensor.data_ptr() + at - 1
+    return _ALL_MEMORY[start : start + size] if size else memoryview(b"")
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:

@@ -30,6 +30,8 @@ class Alike:
 
 def join_indexes(groups: Sequence[Alike]) -> JobIndex:
     """Return every entry with its holders, as if all copies of a box were equal."""
+    if len(groups) == 1 and all(part is WHOLE for part in groups[0].index.values()):
+        return dict.fromkeys(groups[0].index, WHOLE.holders(groups[0].ranks))
     claims: dict[TensorEntry, list[tuple[Part, Ranks]]] = {}
     for group in groups:
         for entry, part in group.index.items():

@@ -11,7 +11,15 @@ from ckptmgr.distributed.steps import Key
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.tensors import bytes_of, tie_of
 from ckptmgr.loading.assignment import Position, Stored
-from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, fill, read, read_all
+from ckptmgr.serialization.lazy import (
+    Base,
+    LazyTensor,
+    StoredChunk,
+    TensorReader,
+    fill,
+    read,
+    read_all,
+)
 from ckptmgr.serialization.walk import walk
 
 
@@ -109,7 +117,15 @@ def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
     nowhere = TensorReader()
     memory = _InMemory()
 
-    def number(_: KeyPath, tensor: LazyTensor | torch.Tensor) -> Any:
+    def numbered_as(key: object, tensor: LazyTensor) -> LazyTensor:
+        if key not in numbered:
+            numbered[key] = _Numbered(
+                tensor.shape, tensor.dtype, nowhere, len(stored), True, tensor.stride, tensor.wrap
+            )
+            stored.append(tensor)
+        return numbered[key]
+
+    def number(_: KeyPath, tensor: LazyTensor | torch.Tensor) -> object:
         key: object = tensor
         if isinstance(tensor, torch.Tensor):
             if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_quantized:
@@ -119,14 +135,11 @@ def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
             tensor = LazyTensor(tensor.shape, tensor.dtype, memory, tensor, is_dense)
         if not tensor.is_dense:
             return read(tensor)
-        if key not in numbered:
-            numbered[key] = _Numbered(
-                tensor.shape, tensor.dtype, nowhere, len(stored), True, tensor.stride, tensor.wrap
-            )
-            stored.append(tensor)
-            if tensor.base is not None:
-                numbered[key].base = tensor.base._replace(run=number((), tensor.base.run))
-        return numbered[key]
+        result = numbered_as(key, tensor)
+        if tensor.base is not None:
+            run, offset = tensor.base
+            result.base = Base(numbered_as(run, run), offset)
+        return result
 
     kinds: Any = (LazyTensor, torch.Tensor)
     return walk(tree, kinds, number), StoredTensors(stored)

@@ -133,13 +133,13 @@ class Capture:
 
     def _role(self, path: KeyPath, tensor: torch.Tensor) -> Role:
         name = path[0]
-        inner = path[1:]
-        if name in self.modules and inner:
-            return self._parameter_roles[name].get(inner[0], Role.BUFFER)
+        if name in self.modules and len(path) > 1:
+            return self._parameter_roles[name].get(path[1], Role.BUFFER)
         if name in self.optimizers:
-            return Role.OPTIMIZER_STATE if inner[:1] == ("state",) else Role.OTHER
-        if name in self.values and isinstance(tensor, torch.nn.Parameter):
-            is_optimized = f"{name}.{'.'.join(map(str, inner))}" in self._optimized
+            return Role.OPTIMIZER_STATE if path[1:2] == ("state",) else Role.OTHER
+        is_parameter = type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
+        if is_parameter and name in self.values:
+            is_optimized = f"{name}.{'.'.join(map(str, path[1:]))}" in self._optimized
             return Role.TRAINED if is_optimized and tensor.requires_grad else Role.PARAMETER
         return Role.OTHER
 

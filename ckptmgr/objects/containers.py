@@ -66,21 +66,21 @@ def are_alike(live: object, value: object) -> bool:
 
 def without(container: object, paths: Collection[KeyPath]) -> object:
     """Return a container with None at some paths. Only what lies on the way to them is copied."""
-    copies: dict[object, object] = {}
+    return _without(container, paths, {})
 
-    def visit(value: object, paths: Collection[KeyPath]) -> object:
-        if not paths:
-            return value
-        if () in paths:
-            return None
-        key = id(value), *paths
-        if key not in copies:
-            inside = _by_first_key(paths).items()
-            changes = {first: visit(item_at(value, (first,)), rest) for first, rest in inside}
-            copies[key] = _changed(value, changes)
-        return copies[key]
 
-    return visit(container, paths)
+def _without(value: object, paths: Collection[KeyPath], copies: dict[object, object]) -> object:
+    if not paths:
+        return value
+    if () in paths:
+        return None
+    key = id(value), *paths
+    if key not in copies:
+        changes = {}
+        for first, rest in _by_first_key(paths).items():
+            changes[first] = _without(item_at(value, (first,)), rest, copies)
+        copies[key] = _changed(value, changes)
+    return copies[key]
 
 
 def with_live(value: object, live: object, paths: Collection[KeyPath]) -> object:

@@ -7,6 +7,7 @@ import enum
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ ATOMS = (type(None), bool, int, float, complex, enum.Enum, np.generic)
 """The values that have nothing inside them, apart from text."""
 
 _LEAVES = (*ATOMS, str, bytes, set, frozenset, torch.Tensor, np.ndarray, type, types.ModuleType)
+_SEQUENCES = (list, tuple, deque)
 _BUFFERS = frozenset({bytes, np.ndarray, torch.Tensor})
 
 Members = Iterable[tuple[Any, object]]
@@ -149,32 +151,40 @@ def contents(
     The container itself may be one. No scalar is looked at. Without `every_path`, a container that
     occurs twice is entered only once.
     """
-    wanted: list[tuple[KeyPath, Any]] = []
-    closed: dict[int, object] = {}  # holds each, so that its id is not used again
+    search = _Search(is_wanted, enters_wanted, every_path)
+    search.visit(container, ())
+    return search.wanted
 
-    def visit(value: object, path: KeyPath) -> None:
-        if is_wanted(value):
-            wanted.append((path, value))
-            if not enters_wanted:
+
+@dataclass
+class _Search:
+    is_wanted: Callable[[object], bool]
+    enters_wanted: bool
+    every_path: bool
+    wanted: list[tuple[KeyPath, Any]] = field(default_factory=list)
+    closed: dict[int, object] = field(default_factory=dict)
+    """What need not be entered again. Each is held, so that its id is not used again."""
+
+    def visit(self, value: object, path: KeyPath) -> None:
+        if self.is_wanted(value):
+            self.wanted.append((path, value))
+            if not self.enters_wanted:
                 return
-        if type(value) in _BUFFERS or id(value) in closed or len(path) >= MAX_DEPTH:
+        if type(value) in _BUFFERS or id(value) in self.closed or len(path) >= MAX_DEPTH:
             return
         items: Members
-        if isinstance(value, list | tuple | deque):
+        if isinstance(value, _SEQUENCES):
             items = () if only_scalars(value) else enumerate(value)
         else:
             fields = items_of(value)
             items = () if only_scalars(fields.values()) else fields.items()
-        closed[id(value)] = value
-        count = len(wanted)
+        self.closed[id(value)] = value
+        count = len(self.wanted)
         for key, item in items:
             if type(item) not in SCALARS:
-                visit(item, (*path, key))
-        if every_path and len(wanted) > count:
-            del closed[id(value)]
-
-    visit(container, ())
-    return wanted
+                self.visit(item, (*path, key))
+        if self.every_path and len(self.wanted) > count:
+            del self.closed[id(value)]
 
 
 def _holds_itself(found: Found) -> bool:

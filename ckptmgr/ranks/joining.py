@@ -257,8 +257,15 @@ def _knots(node: object) -> Iterator[KeyPath]:
 
 
 def _in_order(notes: list[Note]) -> list[str]:
-    """A repeat has the notes of its first occurrence, so it need not be written out."""
-    return sorted(repr(note[:2] if note[1] == "again" else note) for note in notes)
+    """Spell out some notes, but not those that they nest, which could be exponentially many."""
+    spelled = []
+    for path, kind, detail in notes:
+        if kind == "again":  # it has the notes of its first occurrence
+            detail = None
+        elif kind == "items":
+            detail = digest_of(detail)
+        spelled.append(repr((path, kind, detail)))
+    return sorted(spelled)
 
 
 def _is_table(node: dict[object, object]) -> bool:

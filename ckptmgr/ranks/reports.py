@@ -15,6 +15,7 @@ import xxhash
 from ckptmgr.index.entries import TensorEntry, TensorIndex
 from ckptmgr.index.holders import Ranks, as_ranks
 from ckptmgr.objects.metadata import RankState, Saved
+from ckptmgr.serialization.indexing import TensorRef
 from ckptmgr.serialization.walk import without_repeats
 
 
@@ -85,7 +86,18 @@ def digest_of(data: object) -> bytes:
 
     Equal data has an equal one, unless it holds a set.
     """
-    tree, _ = without_repeats(data)
+    kinds: dict[object, str] = {}
+
+    def in_brief(leaf: object) -> object:
+        """A large tree is mostly tensors of a few kinds, whose classes are slow to pickle."""
+        if type(leaf) is not TensorRef or leaf.quantizer is not None or leaf.entry is None:
+            return leaf
+        kind = leaf.dtype, leaf.shape, leaf.requires_grad, leaf.offset, leaf.stride, leaf.entry[1:]
+        if kind not in kinds:
+            kinds[kind] = repr(kind)
+        return leaf.entry.path, kinds[kind]
+
+    tree, _ = without_repeats(data, in_brief)
     file = io.BytesIO()
     pickler = pickle.Pickler(file)
     pickler.fast = True  # or it would matter which equal strings are one object

@@ -1,13 +1,15 @@
 """One rank's captured state, in the form in which the ranks compare it."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
+import torch
 import xxhash
 
 from ckptmgr.index.digests import DIGEST_BYTES, digests
 from ckptmgr.index.entries import SMALL_BYTES, Role, TensorEntry, TensorIndex, Tensors, index_of
-from ckptmgr.index.holders import Part, Rule
+from ckptmgr.index.holders import WHOLE, Part, Rule
 from ckptmgr.index.shards import ShardedTensor, held_by
 from ckptmgr.index.tensors import bytes_of
 from ckptmgr.objects.capture import Capture
@@ -48,8 +50,15 @@ class RankView:
         self.tree: dict[str, Any] = indexed.tree
         self.tensors: Tensors = indexed.tensors
         self._own_entries = _own_entries(self.tree, self.tensors)
-        shared = {e: tensor for e, tensor in self.tensors.items() if e not in self._own_entries}
-        self.index: TensorIndex = index_of(shared, rank)
+        self._shared = dict(self.tensors)  # a copy hashes no entry again
+        for entry in self._own_entries:
+            del self._shared[entry]
+        self._sharded = {
+            entry: tensor
+            for entry, tensor in self._shared.items()
+            if isinstance(tensor, ShardedTensor)
+        }
+        self.index: TensorIndex = dict.fromkeys(self._shared, WHOLE) | index_of(self._sharded, rank)
         about = self.tree[EXTRAS]["about"]
         traits = _traits(capture, registry) if world_size > 1 else {}
         self._trees = {
@@ -64,27 +73,32 @@ class RankView:
         """Return a digest of each entry that another rank may have a copy of."""
         if self._world_size == 1:
             return {}
-        tensors = {entry: self.tensors[entry] for entry in self.index}
-        has_copies = any(
-            0 < tensor.span < self._world_size
-            for tensor in tensors.values()
-            if isinstance(tensor, ShardedTensor)
-        )
-        parts = {
-            entry: held_by([tensor])
-            for entry, tensor in tensors.items()
-            if entry not in self._overwritten
-            if not isinstance(tensor, ShardedTensor)
-            or self._may_be_replicated(self.index[entry], has_copies)
-        }
-        found = iter(digests([part for some in parts.values() for part in some], threads))
-        return {entry: _joined([next(found) for _ in some]) for entry, some in parts.items()}
+        has_copies = any(0 < tensor.span < self._world_size for tensor in self._sharded.values())
+        entries = []
+        ends = []
+        parts: list[torch.Tensor] = []
+        for entry, tensor in self._shared.items():
+            if self._overwritten and entry in self._overwritten:
+                continue
+            if not isinstance(tensor, ShardedTensor):
+                parts.append(tensor)
+            elif self._may_be_replicated(self.index[entry], has_copies):
+                parts += held_by([tensor])
+            else:
+                continue
+            entries.append(entry)
+            ends.append(len(parts))
+        found = digests(parts, threads)
+        joined = (_joined(found[start:end]) for start, end in pairwise([0, *ends]))
+        return dict(zip(entries, joined, strict=True))
 
     def summary(self, measured: Mapping[TensorEntry, bytes], index_digest: bytes) -> Summary:
         """Return the digests that say whether this rank differs from another."""
         if self._world_size == 1:
             return Summary(index_digest, dict.fromkeys(self._trees, b""), b"", False)
-        whole = [d for e, d in measured.items() if not isinstance(self.tensors[e], ShardedTensor)]
+        whole = list(measured.values())
+        if self._sharded:
+            whole = [digest for entry, digest in measured.items() if entry not in self._sharded]
         trees = {name: digest_of([*tree.saved, tree.traits]) for name, tree in self._trees.items()}
         return Summary(index_digest, trees, _joined(whole), len(whole) < len(measured))
 
@@ -106,8 +120,8 @@ class RankView:
         """Return the shapes that a plain copy of one of this rank's parameter shards would have."""
         return {
             tuple(shape)
-            for entry, tensor in self.tensors.items()
-            if isinstance(tensor, ShardedTensor) and entry.role >= Role.FROZEN
+            for entry, tensor in self._sharded.items()
+            if entry.role >= Role.FROZEN
             for shape in tensor.shard_shapes()
         }
 

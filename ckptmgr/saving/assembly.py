@@ -156,7 +156,8 @@ class Assembler:
         compared = self._comparison.compare(surveyed.summaries.value, reports, view.shard_shapes())
         if self._check_finite:
             for entry, values in compared.carried.items():
-                check_finite(entry, memoryview(values))
+                if values:
+                    check_finite(memoryview(values), [(entry, 0, len(values))])
         index = compared.index
         is_known = False
         if last is not None and last == index and all(has_last for _, has_last in posts.values()):

@@ -27,8 +27,8 @@ class TensorRef:
     dtype: torch.dtype
     shape: tuple[int, ...]
     requires_grad: bool
-    quantizer: object = None
-    entry: TensorEntry = None  # type: ignore[assignment]  # set once all tensors are known
+    quantizer: object
+    entry: TensorEntry
     offset: int = 0
     stride: tuple[int, ...] | None = None
     """None for row-major."""
@@ -51,18 +51,13 @@ class Indexed(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Found:
-    """A dense tensor, and what decides which entry it gets."""
+    """A dense tensor. Its `ref` has the entry that it gets if it overlaps no other."""
 
-    path: KeyPath
     tensor: torch.Tensor
     ref: TensorRef
-    role: Role
-    in_shards: bool
-    is_unresolved: bool = False
     start: int = 0
     stop: int = 0
     """With `start`, the addresses that it lies between, if it may share an entry."""
-    is_contiguous: bool = True
 
 
 def build_index(
@@ -81,13 +76,11 @@ def build_index(
     clusters = {member: cluster for cluster in finder.clusters() for member in cluster}
     tensors: Tensors = {}
     for found in finder.found.values():
-        if found in clusters:
-            if found is clusters[found][0]:
-                _add_cluster(tensors, clusters[found])
-        elif found.is_contiguous:
-            _add_tied(tensors, [found])
-        else:
-            _add_cluster(tensors, [found])
+        cluster = clusters.get(found)
+        if cluster is None:
+            _add(tensors, [found], found.ref.entry, found.tensor)
+        elif found is cluster[0]:
+            _add_cluster(tensors, cluster)
     return Indexed(tree, tensors)
 
 
@@ -103,6 +96,8 @@ class _Finder:
         self._may_shard = may_shard
         self._made: dict[int, object] = {}
         self._by_memory: dict[object, list[_Found]] = defaultdict(list)
+        self._strided: list[_Found] = []
+        self._shapes: dict[torch.Size, tuple[int, ...]] = {}
         self.found: dict[int, _Found] = {}
 
     def replace(self, path: KeyPath, value: torch.Tensor | bytes, is_part: bool = False) -> object:
@@ -113,8 +108,10 @@ class _Finder:
         key = id(value)
         if key in self._made:
             if key in self.found:
-                found = self.found[key]
-                found.role = max(found.role, self._role_of(path, value))
+                ref = self.found[key].ref
+                role = self._role_of(path, value)
+                if role > ref.entry.role:
+                    ref.entry = ref.entry._replace(role=role)
             return self._made[key]
         made: object
         is_parameter = type(value) is not torch.Tensor and isinstance(value, torch.nn.Parameter)
@@ -124,12 +121,11 @@ class _Finder:
         elif value.is_quantized:
             _, arguments = value.detach().__reduce_ex__(2)
             quantizer = self._replace_parts(path, arguments[4])
-            made = TensorRef(value.dtype, tuple(value.shape), False, quantizer)
-            self.found[key] = self._note(path, value.int_repr(), made, is_plain=False)
+            made = self._note(key, path, value.int_repr(), is_plain=False)
+            made.dtype = value.dtype
+            made.quantizer = quantizer
         else:
-            made = TensorRef(value.dtype, tuple(value.shape), value.requires_grad)
-            is_plain = not (is_part or is_parameter or made.requires_grad)
-            self.found[key] = self._note(path, value, made, is_plain)
+            made = self._note(key, path, value, not (is_part or is_parameter))
         if is_parameter:
             arguments = made, value.requires_grad, OrderedDict()
             made = Rebuild(torch._utils._rebuild_parameter, arguments)
@@ -137,7 +133,12 @@ class _Finder:
         return made
 
     def clusters(self) -> Iterator[list[_Found]]:
-        """Yield each group of tensors that overlap, and that one flat tensor has as its views."""
+        """Yield the groups of tensors that may be stored as views of one flat tensor.
+
+        A tensor that is not row-major is one by itself, unless a later group has it.
+        """
+        for found in self._strided:
+            yield [found]
         for in_one_memory in self._by_memory.values():
             for cluster in overlapping(in_one_memory):
                 alike: dict[object, list[_Found]] = defaultdict(list)
@@ -150,30 +151,46 @@ class _Finder:
     def _replace_parts(self, path: KeyPath, parts: object) -> Any:
         return walk(parts, torch.Tensor, partial(self.replace, is_part=True), path)
 
-    def _note(self, path: KeyPath, tensor: torch.Tensor, ref: TensorRef, is_plain: bool) -> _Found:
-        role = self._role_of(path, tensor)
-        may_shard = self._may_shard
-        if isinstance(tensor, ShardedTensor):
-            return _Found(path, tensor, ref, role, in_shards=may_shard is not None)
-        if (ref.dtype.is_complex and tensor.is_conj()) or tensor.is_neg():
-            return _Found(path, tensor, ref, role, in_shards=False, is_unresolved=True)
+    def _note(self, key: int, path: KeyPath, tensor: torch.Tensor, is_plain: bool) -> TensorRef:
+        size = tensor.shape
+        if size not in self._shapes:  # a shape that is one object is pickled once
+            self._shapes[size] = tuple(size)
+        shape = self._shapes[size]
+        dtype = tensor.dtype
         nbytes = tensor.nbytes
+        requires_grad = tensor.requires_grad
+        is_special = type(tensor) is not torch.Tensor
+        is_sharded = is_special and isinstance(tensor, ShardedTensor)
+        is_unresolved = (dtype.is_complex and tensor.is_conj()) or tensor.is_neg()
         in_shards = False
-        if may_shard and is_plain and nbytes >= SMALL_BYTES:
-            in_shards = may_shard(path)
-        found = _Found(path, tensor, ref, role, in_shards)
-        has_address = devices.has_address(tensor) and not isinstance(tensor, ArrayTensor)
-        if not (nbytes and has_address):
-            return found
-        found.is_contiguous = tensor.is_contiguous()
-        if not found.is_contiguous:
-            nbytes = (reach(ref.shape, tensor.stride()) + 1) * ref.dtype.itemsize
+        if self._may_shard is not None:
+            is_worth_it = (
+                is_plain and nbytes >= SMALL_BYTES and not (requires_grad or is_unresolved)
+            )
+            in_shards = is_sharded or (is_worth_it and self._may_shard(path))
+        role = self._role_of(path, tensor)
+        entry = TensorEntry(path, dtype, shape, nbytes, role, in_shards, b"", is_unresolved)
+        ref = TensorRef(dtype, shape, requires_grad, None, entry)
+        found = _Found(tensor, ref)
+        self.found[key] = found
+        is_in_memory = not (is_sharded or (is_special and isinstance(tensor, ArrayTensor)))
+        if nbytes and is_in_memory and not is_unresolved:
+            self._locate(found, nbytes)
+        return ref
+
+    def _locate(self, found: _Found, nbytes: int) -> None:
+        tensor = found.tensor
+        if tensor.is_cpu:  # tensors that were made of arrays overlap without having one storage
+            self._by_memory[None].append(found)
+        elif devices.has_address(tensor):
+            self._by_memory[tensor.device, base_address(tensor)].append(found)
+        else:
+            return
+        if not tensor.is_contiguous():
+            self._strided.append(found)
+            nbytes = (reach(tensor.shape, tensor.stride()) + 1) * tensor.itemsize
         found.start = tensor.data_ptr()
         found.stop = found.start + nbytes
-        # On the host, tensors that were made of arrays overlap without having one storage.
-        memory = None if tensor.is_cpu else (tensor.device, base_address(tensor))
-        self._by_memory[memory].append(found)
-        return found
 
 
 def entries_in(tree: object) -> list[TensorEntry]:
@@ -222,31 +239,25 @@ def _add(
 
 def _add_tied(tensors: Tensors, tied: Sequence[_Found]) -> None:
     """Store one tensor, under any number of names, in row-major order."""
-    first = tied[0]
-    values = first.tensor
-    entry = TensorEntry(
-        first.path,
-        values.dtype,
-        first.ref.shape,
-        values.nbytes,
-        role=max(member.role for member in tied),
-        in_shards=all(member.in_shards for member in tied),
-        is_unresolved=first.is_unresolved,
-    )
-    _add(tensors, tied, entry, values)
+    entries = [member.ref.entry for member in tied]
+    role = max(entry.role for entry in entries)
+    in_shards = all(entry.in_shards for entry in entries)
+    _add(tensors, tied, entries[0]._replace(role=role, in_shards=in_shards), tied[0].tensor)
 
 
 def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
     """Store overlapping tensors as views of one run of memory, unless that run is the larger."""
     first = cluster[0]
-    dtype = first.tensor.dtype
+    path, dtype, *_ = first.ref.entry
+    in_shards = first.ref.entry.in_shards
+    roles = {member.ref.entry.role for member in cluster}
     nbytes = max(member.stop for member in cluster) - first.start
     ties: dict[object, list[_Found]] = defaultdict(list)
     for member in cluster:
         ties[tie_of(member.tensor)].append(member)
-    is_one_tensor = len(ties) == 1 and (first.is_contiguous or first.in_shards)
+    is_one_tensor = len(ties) == 1 and (in_shards or first.tensor.is_contiguous())
     # A shard file has no views, and a module or optimizer makes its own when it is built.
-    is_split = first.in_shards and all(member.role != Role.OTHER for member in cluster)
+    is_split = in_shards and Role.OTHER not in roles
     if is_one_tensor or is_split or nbytes > sum(tied[0].tensor.nbytes for tied in ties.values()):
         for tied in ties.values():
             _add_tied(tensors, tied)
@@ -256,10 +267,9 @@ def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
         ref = member.ref
         ref.offset = (member.start - first.start) // dtype.itemsize
         ref.stride = member.tensor.stride()
-        views.append((member.path, ref.shape, ref.offset, ref.stride))
+        views.append((ref.entry.path, ref.shape, ref.offset, ref.stride))
     length = nbytes // dtype.itemsize
-    role = max(member.role for member in cluster)
-    entry = TensorEntry(first.path, dtype, (length,), nbytes, role, views=_digest_of(views))
+    entry = TensorEntry(path, dtype, (length,), nbytes, max(roles), views=_digest_of(views))
     _add(tensors, cluster, entry, run_over([member.tensor for member in cluster], length))
 
 

@@ -42,9 +42,11 @@ class LazyTensor:
         wrap: Callable[[torch.Tensor], torch.Tensor] | None = None,
         base: "Base | None" = None,
     ) -> None:
-        if not (isinstance(shape, (list, tuple)) and isinstance(dtype, torch.dtype)):
-            raise ValueError("a tensor's shape or dtype is not valid")
-        self.shape, count = sizes_of(tuple(shape))
+        if type(shape) is not tuple:
+            if not isinstance(shape, list | tuple):
+                raise ValueError("a tensor's shape is not valid")
+            shape = tuple(shape)
+        self.shape, self.nbytes = _measures(shape, dtype)
         self.dtype = dtype
         self.reader = reader
         self.address = address
@@ -52,7 +54,6 @@ class LazyTensor:
         self.stride = stride
         self.wrap = wrap
         self.base = base
-        self.nbytes = count * dtype.itemsize
 
     def at(self, reader: "TensorReader", address: object) -> "LazyTensor":
         """Return the same tensor, to be read by another reader, without its `base`."""
@@ -116,12 +117,19 @@ class TensorReader:
         """Drop the evidence, so that a chunk need no longer read as it did before."""
 
 
-@lru_cache(4096)  # a model has few shapes, and every tensor asks
 def sizes_of(values: tuple[int, ...]) -> tuple[torch.Size, int]:
     """Return a shape or strides from a file, and their product. Raise if they are not valid."""
     if not all(type(value) is int and value >= 0 for value in values):
         raise ValueError("a tensor's shape or layout is not in whole numbers")
     return torch.Size(values), math.prod(values)
+
+
+@lru_cache(4096)  # a model has few shapes, and every tensor asks
+def _measures(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[torch.Size, int]:
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError("a tensor's dtype is not valid")
+    size, count = sizes_of(shape)
+    return size, count * dtype.itemsize
 
 
 def is_tensor(value: object) -> TypeGuard[LazyTensor | torch.Tensor]:

@@ -21,6 +21,7 @@ SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size}
 
 _SHORT = 64
 _SEQUENCES = frozenset({list, tuple, set, frozenset, deque})
+_INDEXED = (list, tuple, deque)
 _MAPPINGS = frozenset({dict, OrderedDict, Counter, defaultdict})
 _NAMESPACES = frozenset({Namespace, SimpleNamespace})
 
@@ -64,7 +65,9 @@ def find(tree: object, kind: Kind[T]) -> list[T]:
     return list(found.values())
 
 
-def without_repeats(tree: object) -> tuple[object, list[tuple[KeyPath, KeyPath]]]:
+def without_repeats(
+    tree: object, change_leaf: Callable[[object], object] = lambda leaf: leaf
+) -> tuple[object, list[tuple[KeyPath, KeyPath]]]:
     """Return a copy of `tree` in which no container occurs twice, and the paths of those that did.
 
     Each later occurrence gives way to the path of the first, and is listed after that path. Short
@@ -76,7 +79,7 @@ def without_repeats(tree: object) -> tuple[object, list[tuple[KeyPath, KeyPath]]
     def visit(path: KeyPath, value: Any) -> object:
         kind = type(value)
         if kind not in CONTAINERS:
-            return value
+            return change_leaf(value)
         if kind is tuple and len(value) <= _SHORT and only_scalars(value):
             return value
         if id(value) in first_paths:
@@ -137,7 +140,7 @@ def items_of(value: object) -> Mapping[Any, object]:
     """Return what lies one step of a key path below `value`, by key or by position."""
     if isinstance(value, dict):
         return dict(type(value).items(value))  # a file may have given it an attribute `items`
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, _INDEXED):
         return dict(enumerate(value))
     if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
@@ -147,7 +150,7 @@ def items_of(value: object) -> Mapping[Any, object]:
 def with_items(value: Any, changed: Mapping[Any, object]) -> object:
     """Return a copy of a container in which some of its `items_of` are others."""
     if isinstance(value, tuple):
-        return tuple(changed.get(position, item) for position, item in enumerate(value))
+        return tuple(map(changed.get, range(len(value)), value))
     result = copy.copy(value)
     items = vars(result) if isinstance(result, Namespace | SimpleNamespace) else result
     for key, item in changed.items():
@@ -174,7 +177,10 @@ def map_children(
     elif kind in _SEQUENCES:
         items = value
         if not only_scalars(value):
-            items = [change((*path, position), item) for position, item in enumerate(value)]
+            items = list(value)
+            for position, item in enumerate(items):
+                if type(item) not in SCALARS:
+                    items[position] = change((*path, position), item)
         return deque(items, value.maxlen) if kind is deque else kind(items)
     elif kind in _NAMESPACES:
         result = kind()
@@ -197,9 +203,12 @@ class _Walk:
     def visit(self, path: KeyPath, value: object) -> object:
         if isinstance(value, self._kind):
             return self._change(path, value)
-        if id(value) not in self._copies:
-            self._copies[id(value)] = map_children(value, self.visit, path)
-        return self._copies[id(value)]
+        if type(value) not in CONTAINERS:
+            return value
+        key = id(value)
+        if key not in self._copies:
+            self._copies[key] = map_children(value, self.visit, path)
+        return self._copies[key]
 
 
 def _attributes(value: object) -> dict[str, object]:
@@ -213,7 +222,7 @@ def _search(values: Iterable[object], kind: Kind[T], found: dict[int, T], seen: 
             continue
         if isinstance(value, kind):
             found[id(value)] = value
-        elif id(value) not in seen:
+        elif type(value) in CONTAINERS and id(value) not in seen:
             seen.add(id(value))
             inside = children(value)
             if not only_scalars(inside):

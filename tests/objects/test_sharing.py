@@ -1,8 +1,11 @@
 """What was one object at the save, or views of one array, is so after the load."""
 
 import random
+import sys
 from collections import deque, namedtuple
 from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,6 +118,30 @@ def test_frames_are_stored_once_and_two_buffers_share_them(tmp_path):
     assert path.stat().st_size < 60 * 84 * 84
     first, second, *_ = torch.load(path)["replay"]
     assert first[2] is second[0]
+
+
+@one_read
+def test_each_further_transition_costs_the_same_and_keeps_its_types(tmp_path):
+    def calls(length):
+        frames = np.arange(length + 1.0)
+        windows = [frames[at : at + 2] for at in range(length)]
+        replay = deque(Transition(each, np.float32(1), each) for each in windows)
+        replay[7] = Transition(None, Path("a"), 0)
+        tally = count()
+        sys.setprofile(lambda *_: next(tally))
+        try:
+            resumed(tmp_path / str(length), {"replay": replay}, {"replay": (live := deque())})
+        finally:
+            sys.setprofile(None)
+        assert_same(live, replay)
+        assert address(live[-1].state) == address(live[-2].next_state) + 8
+        return next(tally)
+
+    calls(10)
+    few, more, most = map(calls, (1000, 1300, 1600))
+    assert most - more < 1.1 * (more - few)  # a call for each pair would exceed it
+    about = torch.load(tmp_path / "1000/checkpoint-0.pth")["ckptmgr"]["about"]
+    assert [kind for _, kind, _ in about["replay"]["types"]] == ["items", "deque"]
 
 
 @each_kind

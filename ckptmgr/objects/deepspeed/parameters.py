@@ -43,7 +43,8 @@ def has_slices(module: nn.Module) -> bool:
 
 def whole_shape(tensor: Any) -> torch.Size:
     """Return a tensor's shape. That of a ZeRO-3 parameter changes whenever it is gathered."""
-    return torch.Size(tensor.ds_shape if is_sliced(tensor) else tensor.shape)
+    shape: torch.Size = tensor.shape
+    return torch.Size(tensor.ds_shape) if is_sliced(tensor) else shape
 
 
 def flat_range(

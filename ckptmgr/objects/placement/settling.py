@@ -54,11 +54,15 @@ class Placement:
     def with_pending_buffers(self, value: object, notes: list[Note], may_wait: bool) -> object:
         """Return a saved value with a `Pending` for each array and `bytes`."""
 
+        forms: dict[str, dict[int, Form]] = defaultdict(dict)
+
         def pending(kind: Any, tensor: object, detail: object, live: object) -> object:
             if not isinstance(tensor, LazyTensor):
                 return tensor
-            form = Form(kind, dtype_from(detail) if kind == "array" else None)
-            return self._pending_for(tensor, form, may_wait)
+            if id(detail) not in forms[kind]:
+                dtype = dtype_from(detail) if kind == "array" else None
+                forms[kind][id(detail)] = Form(kind, dtype)
+            return self._pending_for(tensor, forms[kind][id(detail)], may_wait)
 
         revivers = {kind: partial(pending, kind) for kind in ("array", "bytes", "bytearray")}
         return revive_with(revivers, value, notes)
@@ -100,7 +104,10 @@ class Placement:
 
         settlement = Settlement()
         for run, members in by_run.items():
-            _settle_run(run, members, homes, settlement)
+            if len(members) == 1 and members[0].tensor.base is None:
+                _settle_alone(members[0], homes.get(members[0]), settlement)
+            else:
+                _settle_run(run, members, homes, settlement)
         for offer, other in refused.items():
             settlement.taken.add(id(offer.live))
             if _was_apart(offer, other):
@@ -131,13 +138,22 @@ def _pairs(
                 yield from _pairs(item, live_items[key], seen)
 
 
+def _settle_alone(pending: Pending, home: Offer | None, settlement: Settlement) -> None:
+    """Place a value that shares its memory with no other, as most do."""
+    if home is None:
+        settlement.values[pending], target = pending.allocate(pending.device or _CPU)
+        settlement.early.append((pending.tensor, target))
+    else:
+        settlement.late.append((pending.tensor, home.target))
+        _keep(home, settlement)
+
+
 def _settle_run(
     run: LazyTensor, members: list[Pending], homes: dict[Pending, Offer], settlement: Settlement
 ) -> None:
-    """Place the values that lie in one stored tensor. Mostly there is just one."""
+    """Place the values that lie in one stored tensor."""
     offers = [homes[pending] for pending in members if pending in homes]
-    has_views = len(members) > 1 or members[0].tensor.base is not None
-    covers = [offer for offer in offers if has_views and offer.can_take_run]
+    covers = [offer for offer in offers if offer.can_take_run]
     if covers:
         cover = max(covers, key=lambda offer: offer.tie)
         inside = [each for each in members if _can_lie_in(each, cover, homes.get(each))]

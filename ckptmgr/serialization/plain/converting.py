@@ -20,6 +20,7 @@ from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.index.shards import PLAIN_TENSORS, ShardedTensor, as_sharded, is_sharded
 from ckptmgr.index.tensors import why_unsavable
 from ckptmgr.serialization.plain.buffers import describe_dtype
+from ckptmgr.serialization.plain.folding import LONG, LongSequence, folded
 from ckptmgr.serialization.plain.kinds import FACTORIES, Note, is_wrapper_subclass, settings_of
 from ckptmgr.serialization.walk import SCALARS, only_scalars
 
@@ -46,7 +47,8 @@ def to_plain(
     which then collects a `ShardedTensor` for each of them, by id.
     """
     converter = _Converter(name, sharded)
-    return converter.convert(value, ()), converter.notes
+    plain = converter.convert(value, ())
+    return plain, folded(converter.notes, converter.long_sequences)
 
 
 def describe_subclass(tensor: Any) -> dict[str, Any]:
@@ -80,6 +82,7 @@ class _Converter:
         self._converted: dict[int, _Converted] = {}
         self._pickled_bytes = 0
         self.notes: list[Note] = []
+        self.long_sequences: list[LongSequence] = []
 
     def convert(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
@@ -112,10 +115,10 @@ class _Converter:
         return converted.own_notes
 
     def _first_time(self, value: Any, path: KeyPath) -> object:
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value, path)
         if isinstance(value, np.ndarray):
             return self._array(value, path)
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
         if len(path) > MAX_DEPTH:
             raise self._refusal(path[:4], f"it holds itself, or nests over {MAX_DEPTH} deep")
         if isinstance(value, dict):
@@ -207,7 +210,12 @@ class _Converter:
         if only_scalars(value) and not _has_huge_int(value):
             items = list(value)
         else:
+            first_note = len(self.notes)
             items = [self.convert(item, (*path, index)) for index, item in enumerate(value)]
+            # A load may renumber an optimizer's groups, and their notes with them.
+            if len(items) >= LONG and path != ("param_groups",):
+                notes = range(first_note, len(self.notes))
+                self.long_sequences.append(LongSequence(path, len(items), notes))
         if isinstance(value, deque):
             self.notes.append((path, "deque", value.maxlen))
         elif hasattr(value, "_fields"):
@@ -217,8 +225,7 @@ class _Converter:
     def _other(self, value: object, path: KeyPath) -> object:
         if isinstance(value, Enum):
             plain, _ = to_plain(value.value, show_path(self._name, path))
-            member = type(value).__module__, type(value).__qualname__, value.name
-            return self._noted(plain, path, "enum", member)
+            return self._noted(plain, path, "enum", _name_of_member(type(value), value.name))
         if isinstance(value, np.generic):
             return self._numpy_scalar(value, path)
         if isinstance(value, bytes | bytearray):
@@ -287,6 +294,11 @@ class _Converter:
 @lru_cache(256)  # so that a buffer's many notes have one in common
 def _name_of_class(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
+
+
+@lru_cache(256)
+def _name_of_member(kind: type, name: str) -> tuple[str, str, str]:
+    return *_name_of_class(kind), name
 
 
 def _name_of_factory(factory: object) -> str | None:

@@ -23,10 +23,21 @@ from ckptmgr.serialization.plain.kinds import (
     is_wrapper_subclass,
     settings_of,
 )
-from ckptmgr.serialization.walk import SCALARS, items_of, leaves, map_children, walk, with_items
+from ckptmgr.serialization.walk import (
+    CONTAINERS,
+    SCALARS,
+    items_of,
+    leaves,
+    map_children,
+    walk,
+    with_items,
+)
 
 T = TypeVar("T")
 
+
+_NESTING = ("again", "items")
+"""The kinds of note that hold other notes."""
 
 Reviver = Callable[[Any, Any, object], object]
 """Undoes one kind of conversion, given the plain value, the note's detail and the live value."""
@@ -107,8 +118,10 @@ def _mapped(
     """As a closure this would be a cycle, and keep device memory until the collector next runs."""
     if isinstance(value, kind):
         return change(value, live)
+    if type(value) not in CONTAINERS:
+        return value
     if id(value) not in made:
-        inside = with_quick_lookup(live)
+        inside = _with_quick_lookup(live)
 
         def visit(path: KeyPath, child: object) -> object:
             return _mapped(child, child_of(inside, path[0]), change, kind, made)
@@ -117,7 +130,7 @@ def _mapped(
     return made[id(value)]
 
 
-def with_quick_lookup(live: object) -> object:
+def _with_quick_lookup(live: object) -> object:
     """Return a container for many calls of `child_of`. A deque is slow to index in its middle."""
     return list(live) if isinstance(live, deque) else live
 
@@ -143,15 +156,25 @@ class _Reviving:
     def sorted_by_path(self, notes: Iterable[Note]) -> _Notes:
         root = _Notes()
         for path, kind, detail in notes:
-            if kind != "again" and kind not in self._revivers:
+            if kind not in _NESTING and kind not in self._revivers:
                 continue
             node = root
             for key in path:
                 if key not in node.below:
                     node.below[key] = _Notes()
                 node = node.below[key]
-            node.here.append((kind, detail))
+            if kind != "items":
+                node.here.append((kind, detail))
+                continue
+            for position, own in enumerate(detail):
+                if own:
+                    node.below[position] = self._sorted_once(own)
         return root
+
+    def _sorted_once(self, notes: list[Note]) -> _Notes:
+        if id(notes) not in self._repeated:
+            self._repeated[id(notes)] = self.sorted_by_path(notes)
+        return self._repeated[id(notes)]
 
     def undo(self, value: object, notes: _Notes, live: object) -> object:
         if notes.below:
@@ -159,17 +182,15 @@ class _Reviving:
                 self._with_items[id(value)] = self._undo_items(value, notes, live)
             value = self._with_items[id(value)]
         for kind, detail in notes.here:
-            if kind != "again":
+            if kind == "again":
+                value = self.undo(value, self._sorted_once(detail), live)
+            else:
                 value = self._undo_one(value, kind, detail, live)
-                continue
-            if id(detail) not in self._repeated:
-                self._repeated[id(detail)] = self.sorted_by_path(detail)
-            value = self.undo(value, self._repeated[id(detail)], live)
         return value
 
     def _undo_items(self, value: object, notes: _Notes, live: object) -> object:
         items = items_of(value)
-        inside = with_quick_lookup(live)
+        inside = _with_quick_lookup(live)
         changed = {}
         for key, below in notes.below.items():
             if key in items:  # a caller may have left some out

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     bounds,
     cluster,
+    extras,
     hosts,
     local,
     long_runs,
@@ -25,7 +26,7 @@ from benchmarks.measure import Results
 TRIALS = [local.blocking, local.small_tensors, local.background, local.hundred_saves]
 TRIALS += [local.growth, local.idle]
 TRIALS += [remote.s3, remote.far_s3, remote.frozen, sharded.sharded, local.listing]
-TRIALS += [long_runs.long_runs, trainer.trainer, serving.serving]
+TRIALS += [long_runs.long_runs, trainer.trainer, serving.serving, extras.extras]
 TRIALS += [
     hosts.separate_hosts,
     hosts.stock_ddp,

@@ -13,7 +13,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import bounds, cluster, hosts, long_runs, planning, scale, serving, sharded, trainer
+from benchmarks import (
+    bounds,
+    cluster,
+    extras,
+    hosts,
+    long_runs,
+    planning,
+    scale,
+    serving,
+    sharded,
+    trainer,
+)
 from benchmarks.contenders import BACKGROUND, BLOCKING, COPY, OURS, RAW
 from benchmarks.remote import BARE, ONE, SAMPLE_BYTES, UPLOAD_FILE
 
@@ -99,6 +110,26 @@ def targets(results):
         "≤ 1.5",
     )
     yield "Recording a config at a save, ms", lambda: median(serving.CONFIG, OURS) * 1e3, "≤ 1"
+    yield (
+        "Looking for extras in a Llama of 80 layers, ms",
+        lambda: median(extras.LLAMA, OURS) * 1e3,
+        "≤ 30",
+    )
+    yield (
+        "The same at 800 layers / at 80",
+        lambda: median(extras.TENFOLD, OURS) / median(extras.LLAMA, OURS),
+        "≤ 10",
+    )
+    yield (
+        "The same if it refers to a dataset, a logger and its Trainer / if not",
+        lambda: median(extras.REFERRING, OURS) / median(extras.LLAMA, OURS),
+        "≤ 1.05",
+    )
+    yield (
+        "Its file / the other's",
+        lambda: median(extras.REFERRING, OURS, "bytes") / median(extras.LLAMA, OURS, "bytes"),
+        "≤ 1",
+    )
     young, old = long_runs.YOUNG, long_runs.OLD
     for policy in long_runs.POLICIES:
         tasks = [long_runs.save_task(policy, count) for count in (old, young)]

@@ -35,6 +35,7 @@ from ckptmgr.loading.request import (
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.deepspeed.progress import Accumulation
+from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.objects.step_watch import StepWatch
@@ -72,13 +73,13 @@ class CheckpointManager:
         model: A module, or a list or dict of modules. It may be wrapped in DDP, FSDP, tensor
             parallelism, `torch.compile` or activation checkpointing. A DeepSpeed engine brings its
             optimizer, scheduler and counts along.
-        optimizer: Anything with `state_dict` and `load_state_dict`, or a list or dict of those.
+        optimizer: An optimizer or an object that wraps one, or a list or dict of optimizers.
         scheduler: A learning-rate scheduler, in the same forms as `optimizer`.
         scaler: A gradient scaler, in the same forms.
         loss_balancer: An object that weighs several losses, in the same forms.
         model_ema: A weight average: a copy of the model, an `AveragedModel`, or the EMA of timm,
             ema-pytorch, torch_ema or diffusers.
-        state: Further objects by name, equal on all ranks. Containers, tensors and generators are
+        state: Further objects by name, equal on all ranks. They need no `state_dict`, and are
             restored in place.
         rank_state: Objects that differ by rank. The global random streams are always included.
         args: The run's settings. They are recorded with secrets masked, and never restored.
@@ -98,6 +99,8 @@ class CheckpointManager:
         skip_frozen: Leave out frozen parameters that have not changed since `resume`. The script
             must then load the same base weights before it resumes, or `resume` raises. `True` still
             stores sharded parameters, and `"all"` leaves those out too.
+        exclude: Patterns such as `"model.cache*"`, for the keys and attributes that are neither
+            saved nor restored.
         init_from: Weights that `resume` puts into the model and EMA if the run has no checkpoint: a
             location, or an `InitFrom` or mapping with `source` and `load_weights`' options.
         check_finite: Refuse a save with NaN or infinity in parameters, or NaN in optimizer state.
@@ -137,6 +140,7 @@ class CheckpointManager:
         write_on: Literal["main", "node", "all"] = "main",
         sharded: bool = False,
         skip_frozen: bool | Literal["all"] = False,
+        exclude: str | Iterable[str] | None = None,
         init_from: Location | CheckpointInfo | InitFrom | Mapping[str, Any] | None = None,
         check_finite: bool = True,
         stop_signals: Iterable[str | int] | None = None,
@@ -157,6 +161,7 @@ class CheckpointManager:
                 "write_on": write_on,
                 "sharded": sharded,
                 "skip_frozen": skip_frozen,
+                "exclude": exclude,
                 "init_from": init_from,
                 "check_finite": check_finite,
                 "mirror": mirror,
@@ -202,16 +207,26 @@ class CheckpointManager:
                 config.export, config.keep, folders, coordinator, model, model_ema
             )
         self._links = Links()
+        self._extras = Extras(registry, config.exclude)
+        self._unwatch_gradients = weakref.finalize(self, self._extras.gradients.detach)
         self._frozen = FrozenBase(registry, config.skip_frozen, self._always_stored())
         self._run = Run(
-            config, registry, coordinator, folders, tracker, self._frozen, self._links, Reach()
+            config,
+            registry,
+            coordinator,
+            folders,
+            tracker,
+            self._frozen,
+            self._links,
+            Reach(),
+            self._extras,
         )
         self._originals = Originals(registry)
         self._steps = StepWatch(registry)
         self._accumulation = Accumulation(registry.engines())
         self._staging = Staging(config, registry, coordinator, folders.history.folder)
         assembler = Assembler(
-            registry, coordinator, self._frozen, self._originals, config.check_finite
+            self._extras, coordinator, self._frozen, self._originals, config.check_finite
         )
         self._saver = Saver(
             config,
@@ -523,6 +538,7 @@ class CheckpointManager:
         settings: Winner | None,
     ) -> ResumeRequest:
         self._registry.refresh(is_resume=True)
+        self._extras.refresh(is_resume=True)
         skipped = check_names(self._registry, "skip", skip)
         optional, patterns = check_allow_missing(self._registry, allow_missing)
         return ResumeRequest(source, skipped, optional, patterns, check_winner(settings))
@@ -549,6 +565,7 @@ class CheckpointManager:
         self._stop_threads()
         self._restore_signals()
         self._remove_hooks()
+        self._unwatch_gradients()
         if not self._saver.is_busy:
             self._links.close()
         self._staging.release()

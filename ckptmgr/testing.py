@@ -42,8 +42,8 @@ def assert_exact_resume(
         raise CheckpointError(f"steps must be 2 or more, to have one on each side; got {steps!r}.")
     coordinator = Coordinator()
     with streams_kept():
-        with tempfile.TemporaryDirectory() as folder, _launch(build, folder) as (objects, _):
-            unbroken = [_step(objects, step, n) for n in range(steps)]
+        with tempfile.TemporaryDirectory() as folder, _launch(build, folder) as (objects, manager):
+            unbroken = [_step(objects, manager, step, n) for n in range(steps)]
         for stop in range(steps - 1):
             found = _interrupt(build, step, unbroken, stop)
             # Decided together, since a rank that left alone would hang the others.
@@ -60,11 +60,11 @@ def _interrupt(
 ) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         with _launch(build, folder) as (objects, manager):
-            seen = [_step(objects, step, n) for n in range(stop + 1)]
+            seen = [_step(objects, manager, step, n) for n in range(stop + 1)]
             manager.save(stop)
-        with _launch(build, folder, stop + 1) as (objects, _):
-            restored = value_hashes(objects)
-            seen += [_step(objects, step, n) for n in range(stop + 1, len(unbroken))]
+        with _launch(build, folder, stop + 1) as (objects, manager):
+            restored = value_hashes(objects, manager._extras)
+            seen += [_step(objects, manager, step, n) for n in range(stop + 1, len(unbroken))]
     for n, (expected, found) in enumerate(zip(unbroken, seen, strict=True)):
         changed = _differing(expected, found)
         if not changed:
@@ -88,7 +88,7 @@ def _interrupt(
             )
         return (
             f"{start}, in {_one_each(changed)}, though that was restored. Look for state that "
-            "build does not return, such as a global, an iterator or gradients kept between steps."
+            "build does not return, such as a global or an iterator."
         )
     return None
 
@@ -113,9 +113,13 @@ def _launch(
         yield objects, managers[0]
 
 
-def _step(objects: T, step: Callable[[T, int], object], n: int) -> _Hashes:
+def _step(
+    objects: T, manager: CheckpointManager, step: Callable[[T, int], object], n: int
+) -> _Hashes:
     result = step(objects, n)
-    return value_hashes(objects) | value_hashes({"step()": result})
+    return value_hashes(objects, manager._extras) | value_hashes(
+        {"step()": result}, manager._extras
+    )
 
 
 def _differing(expected: _Hashes, found: _Hashes) -> list[str]:

@@ -518,6 +518,43 @@ def test_a_base_that_moves_after_the_resume_is_still_left_out(tmp_path, device):
     assert list(torch.load(manager.save(0))["model"]) == ["1.weight", "1.bias"]
 
 
+def test_extras_return_to_the_device_without_a_second_copy(tmp_path, device):
+    class Projector:
+        pass
+
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(64, 64, device=device)
+            self.bank = torch.zeros(512, 512, device=device)
+            self.total = torch.zeros(64, device=device)
+            self.recent = []
+
+        def forward(self, inputs):
+            self.bank = self.bank + 1
+            self.total += 1
+            self.recent.append((inputs, torch.ones(2)))
+            return super().forward(inputs)
+
+    def build():
+        optimizer = optim.SGD((model := Remembering()).parameters())
+        return model, CheckpointManager(tmp_path, model=model, optimizer=optimizer)
+
+    saved, manager = build()
+    saved(torch.rand(64, device=device)).sum().backward()
+    saved.projector = Projector()
+    saved.projector.basis = torch.rand(2, device=device)
+    manager.save(0)
+    model, manager = build()
+    with within_the_states_memory(device):
+        manager.resume()
+
+    def extras(each):
+        tensors = each.bank, each.total, *each.recent[0], each.projector.basis, each.weight.grad
+        return [(tensor.device, bits(tensor)) for tensor in tensors]
+
+    assert extras(model) == extras(saved)
+
+
 def sharded_job(device, seed):
     """Rows of a weight on each rank as under FSDP2, a replica, and a value that differs by rank."""
     torch.manual_seed(seed)

@@ -31,6 +31,7 @@ class CheckpointConfig(Settings):
     write_on: Annotated[Literal["main", "node", "all"], AnyCase] = "main"
     sharded: bool = False
     skip_frozen: Annotated[bool | Literal["all"], AnyCase] = False
+    exclude: tuple[str, ...] = ()
     init_from: InitFrom | None = None
     check_finite: bool = True
     stop_signals: tuple[str, ...] = ()
@@ -53,6 +54,11 @@ class CheckpointConfig(Settings):
         if not value:
             raise ValueError("the list has no rule; to keep everything, leave it out")
         return tuple(map(_rule, value))
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _text_to_patterns(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
 
     @field_validator("init_from", mode="before")
     @classmethod

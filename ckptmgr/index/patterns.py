@@ -26,6 +26,15 @@ class KeyPatterns:
         """Tell whether any pattern names a key."""
         return bool(self.patterns) and self._expression.match(key) is not None
 
+    def may_match_in(self, key: str) -> bool:
+        """Tell whether a pattern might name a key, or something that lies below it."""
+        for pattern in self.patterns:
+            start = re.split(r"[*?\[]", pattern)[0]
+            is_cut = start != pattern
+            if start.startswith(f"{key}.") or start == key or (is_cut and key.startswith(start)):
+                return True
+        return self.matches(key)
+
 
 def pattern_for(key: str) -> str:
     """Return a pattern that names one key."""

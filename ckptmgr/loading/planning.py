@@ -20,6 +20,8 @@ from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.restore import Planned, Restore
 from ckptmgr.loading.selection import Offer, Selection, select
 from ckptmgr.logs import Notice
+from ckptmgr.objects.extras.loading import ExtrasResume
+from ckptmgr.objects.extras.report import Source
 from ckptmgr.objects.registry import EXTRAS, Registry
 from ckptmgr.objects.settings.settling import Terms
 from ckptmgr.objects.settings.sizes import saved_epoch_length
@@ -29,6 +31,7 @@ class ResumePlan(NamedTuple):
     """All that a resume will do with one checkpoint, unless that proves damaged or does not fit."""
 
     restore: Restore
+    extras: ExtrasResume
     planned: Planned
     frozen: ShardedHashes
     averages: list[Average]
@@ -43,7 +46,15 @@ class ResumePlan(NamedTuple):
 def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitStack) -> ResumePlan:
     """Plan to load an opened checkpoint. Any rank that opens it too keeps it open with `files`."""
     registry = run.registry
+    location = opened.file.path
     with run.coordinator.phase("plan", has_collectives=True) as phase, registry.one_inventory():
+        resized = phase.reduce(_what_is_resized(run, opened), _lowest_ranks)
+
+        def terms() -> Terms:  # once the phase has ended
+            return Terms(location, request.settings, resized.value)
+
+        extras = ExtrasResume(run.extras, Source(location, opened.candidate.is_outside, terms))
+        files.callback(extras.undo)
         access = widest_access(run, opened, files)
         selection = _select(run, request, opened)
         restore = Restore(
@@ -57,8 +68,9 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
             peers=registry,
             hasher=run.base.hasher,
             number=opened.number,
+            supplement=extras,
         )
-        grown = grow(registry, selection.values, access, request.patterns)
+        grown = grow(registry, extras.fit(selection.values), access, request.patterns)
         values = grown.values
         starts = plan_starts(registry, values, request.skip)
         before = note_before(registry, values, starts.averages)
@@ -68,15 +80,15 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
         modules = {name: registry.handlers[name].module for name in values}
         about = {name: saved.metadata for name, saved in values.items()}
         frozen = hash_shards(phase, modules, about, restore.hasher)
-        resized = phase.reduce(_what_is_resized(run, opened), _lowest_ranks)
         adoption = phase.broadcast(_adoption(run, opened))
         left_out = phase.broadcast(selection.left_out)
     return ResumePlan(
         restore=restore,
+        extras=extras,
         planned=planned,
         frozen=frozen.value,
         averages=list(starts.averages.values()),
-        terms=Terms(opened.file.path, request.settings, resized.value),
+        terms=terms(),
         before=before,
         adoption=adoption.value,
         left_out=left_out.value,

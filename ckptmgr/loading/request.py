@@ -13,6 +13,7 @@ from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.loading.reach import Reach
+from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, Registry
 from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.storage import Location
@@ -34,6 +35,7 @@ class Run(NamedTuple):
     base: FrozenBase
     links: Links
     reach: Reach
+    extras: Extras
 
 
 class ResumeRequest(NamedTuple):

@@ -33,6 +33,7 @@ from ckptmgr.objects.homes import with_home
 from ckptmgr.objects.loads import Action, Load, LoadContext, When, do_nothing
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.settings.settling import Settled
+from ckptmgr.objects.supplement import Supplement
 from ckptmgr.objects.targets import Targets
 from ckptmgr.serialization.lazy import LazyTensor
 
@@ -85,6 +86,7 @@ class Restore:
     hasher: Hasher = field(default_factory=Hasher)
     number: int | None = None
     """The checkpoint's N, in a resume."""
+    supplement: Supplement = field(default_factory=Supplement)
 
     def plan(
         self,
@@ -107,7 +109,7 @@ class Restore:
                     saved = with_home(saved, self.device)
                     if handler.always_binds or not access.is_direct:
                         saved = Saved(handler.bind(saved, targets), saved.metadata)
-                    bound[name] = saved
+                    bound[name] = self.supplement.bind(name, saved, targets)
         wanted = Wanted(targets.settle(bound), targets, checks or {})
         fetch = plan_fetch(
             self.coordinator,
@@ -189,6 +191,7 @@ class Restore:
             number=self.number,
         )
         loads = {}
+        last: dict[str, Load] = {}
         with self.peers.one_inventory():
             for name in sorted(values, key=lambda name: self.handlers[name].turn):
                 handler = self.handlers[name]
@@ -198,10 +201,14 @@ class Restore:
                         raise settled.refusals[name]
                     if handler.module is not None:
                         saved = put_back(saved, handler.module, frozen.get(name, {}), self.hasher)
+                    saved = self.supplement.with_objects(name, saved)
                     loads[name] = handler.prepare(saved, context)
                     reshaped.update(loads[name].reshapes)
+                    extras = self.supplement.prepare(name, saved, context)
+                    if extras is not None:
+                        last[f"What {name} has outside its state dict"] = extras
         self._refuse(misfits)
-        return loads
+        return loads | last
 
     def _try(self, loads: Mapping[str, Load], undos: ExitStack) -> None:
         """Run the loads that must be tried, and put into `undos` what would take them back."""

@@ -66,12 +66,14 @@ def resume(run: Run, request: ResumeRequest) -> Resumed:
                 checked = plan.restore.check(verified, plan.frozen, with_changes)
 
             # Until here a failure has changed nothing. From here on nothing can be undone.
+            plan.extras.commit()
             with run.tracker.loading(), plan.restore.applying(checked) as exchange:
                 plan.restore.apply(checked, exchange)
                 of_settings = checked.settled.finish()
                 for average in plan.averages:
                     average.start()
                 outcome = check_outcome(run.registry, plan.before, checked.values, opened.file.path)
+                outcome += plan.extras.warnings(checked.values)
 
         _adopt(run, opened.search, plan.adoption, plan.left_out)
         _warn(run, opened, [*plan.warnings, *of_settings, *outcome])

@@ -12,6 +12,8 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import ShardedTensor
 from ckptmgr.logs import Notice
 from ckptmgr.objects.args import record_args
+from ckptmgr.objects.extras.saving import ExtrasSave
+from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.metadata import ObjectMetadata, RankState, Saved
@@ -32,12 +34,18 @@ def expected_bytes(registry: Registry, is_left_out: Callable[[torch.Tensor], boo
 class Capture:
     """One rank's state as plain data. Its tensors are still the live ones."""
 
-    def __init__(self, registry: Registry, rank: int) -> None:
+    def __init__(self, extras: Extras, rank: int) -> None:
+        registry = extras.registry
         self._registry = registry
         self._rank = rank
         with registry.one_inventory():
-            values, about = self._take(registry.shared, {})
-            own_values, own_about = self._take(registry.per_rank, None)
+            saving = ExtrasSave(extras)
+            values, about = self._take(registry.shared, saving, {})
+            own_values, own_about = self._take(registry.per_rank, saving, None)
+            for name, metadata in saving.metadata().items():
+                (about if name in about else own_about)[name] |= metadata
+        self.left_out = saving.warnings()
+        """A warning for each change on this rank that the checkpoint will lack."""
         self.values = values
         """The shared state by name."""
         self.about = about
@@ -78,7 +86,10 @@ class Capture:
         return notices
 
     def _take(
-        self, handlers: Mapping[str, Handler], sharded: dict[int, ShardedTensor] | None
+        self,
+        handlers: Mapping[str, Handler],
+        saving: ExtrasSave,
+        sharded: dict[int, ShardedTensor] | None,
     ) -> tuple[dict[str, Any], dict[str, ObjectMetadata]]:
         values: dict[str, Any] = {}
         about: dict[str, ObjectMetadata] = {}
@@ -91,7 +102,7 @@ class Capture:
             except Exception as error:
                 raise CheckpointError(f"Cannot get the state of {name}: {error!r}") from error
             sharded_before = len(sharded or ())
-            values[name], notes = to_plain(states[-1].value, name, sharded)
+            values[name], notes, _ = saving.add(name, states[-1].value, sharded)
             about[name], _ = to_plain(states[-1].metadata, name)
             about[name]["types"] = notes
             about[name] |= handler.where_saved(values[name])
@@ -145,4 +156,5 @@ class Capture:
 
 
 def _may_shard(path: KeyPath) -> bool:
-    return path[0] != "args" and path[:2] != (EXTRAS, "about")
+    is_metadata = path[:2] == (EXTRAS, "about") and path[3:4] != ("extras",)
+    return path[0] != "args" and not is_metadata

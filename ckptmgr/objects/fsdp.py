@@ -24,6 +24,8 @@ FLAT = "_flat_param"
 """The name under which FSDP1 registers a unit's joined parameters."""
 WRAPPED = "_fsdp_wrapped_module"
 """The name under which FSDP1's wrapper holds its module."""
+BOOKKEEPING = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+"""The attributes that FSDP gives the modules that it looks after."""
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 
 
@@ -62,6 +64,54 @@ class Unflattened(ShardedTensor):
 
     def shard_shapes(self) -> set[torch.Size]:
         return {self.flat_range.owner.shape} if self.span > 1 else set()
+
+
+class Unreduced(NamedTuple):
+    """Where FSDP2 adds up a parameter's whole gradient while it does not sync them."""
+
+    record: Any
+
+    def get(self) -> torch.Tensor | None:
+        """Return this rank's sum so far."""
+        gradient: torch.Tensor | None = self.record.unsharded_accumulated_grad
+        if gradient is None and hasattr(self.record, "_unsharded_param"):
+            gradient = self.record._unsharded_param.grad
+        return gradient
+
+    def set(self, gradient: torch.Tensor | None) -> None:
+        """Have the next backward pass go on from a sum."""
+        self.record.unsharded_accumulated_grad = gradient
+        if hasattr(self.record, "_unsharded_param"):
+            self.record._unsharded_param.grad = None
+
+    def empty(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return memory for such a sum."""
+        parameter = self.record.sharded_param
+        return torch.empty(parameter.shape, dtype=dtype, device=parameter.device)
+
+
+def unreduced_gradients(module: nn.Module | None) -> dict[int, Unreduced]:
+    """Return that place for each of FSDP2's parameters in a tree, by the parameter's id."""
+    library = sys.modules.get(_FSDP2)
+    if module is None or library is None:
+        return {}
+    found = {}
+    for part in all_modules(module):
+        if not isinstance(part, library.FSDPModule):
+            continue
+        state = part._get_fsdp_state()
+        # In older releases of torch, a module has at most one group.
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            found.update({id(each.sharded_param): Unreduced(each) for each in group.fsdp_params})
+    return found
+
+
+def flat_views(module: nn.Module) -> list[str]:
+    """Return the names of those of a module's `views` that lie in a flat parameter."""
+    if not is_managed(module):
+        return []
+    return [name for name, tensor in views(module).items() if is_flattened(tensor._base)]
 
 
 def is_managed(module: nn.Module) -> bool:

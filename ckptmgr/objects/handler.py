@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
@@ -20,11 +20,12 @@ from ckptmgr.objects.inner_optimizers import inner_optimizers
 from ckptmgr.objects.inventory import Inventory
 from ckptmgr.objects.loads import Action, Load, LoadContext, Turn, When
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
+from ckptmgr.objects.saved_values import as_plain_as_it_goes
 from ckptmgr.objects.settings.base import Settings
 from ckptmgr.objects.targets import Targets
 from ckptmgr.objects.wrappers import is_stateful, unwrap
 from ckptmgr.serialization.lazy import LazyTensor
-from ckptmgr.serialization.plain import map_tensors, to_plain
+from ckptmgr.serialization.plain import map_tensors
 from ckptmgr.serialization.walk import find
 
 
@@ -90,6 +91,14 @@ class Registration:
         return not self.is_data and is_stateful(self.bare)
 
 
+class Watched(NamedTuple):
+    """An object in which training may change data that the handler does not capture."""
+
+    value: object
+    skipped: Collection[str] = ()
+    """The attributes that the handler does capture, and that need not be looked at."""
+
+
 class Handler(ABC):
     """Saves and restores one object. A new kind needs only `takes`, `capture` and `prepare`."""
 
@@ -148,6 +157,10 @@ class Handler(ABC):
     def members(self) -> list[str | None]:
         """Return the names of its parts, if pipeline stages may each have some of them."""
         return []
+
+    def watched(self) -> dict[KeyPath, Watched]:
+        """Return where to look for extras, by the path that those are to begin with."""
+        return {}
 
     def stepped_optimizers(self) -> list[torch.optim.Optimizer]:
         """Return the optimizers whose state shows that training has taken a step."""
@@ -219,7 +232,7 @@ class Handler(ABC):
 
     def snapshot(self) -> Action:
         """Return the action that puts the object back as it is now."""
-        state, notes = to_plain(self.capture(), "state", {})
+        state, notes = as_plain_as_it_goes(self.capture())
         saved = Saved(state, {"types": notes, **self.describe(), **self.where_saved(state)})
         saved = with_home(saved, self.peers.inventory().device)
         return self.prepare(saved, LoadContext()).apply

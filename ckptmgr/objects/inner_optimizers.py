@@ -1,16 +1,13 @@
 """Optimizers that wrap or hold other optimizers, as Lookahead and SAM do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch.optim import Optimizer
 
-from ckptmgr.index.paths import show_path
-from ckptmgr.logs import Notice
 from ckptmgr.objects.walk import Found, Members, items_of, walk
 from ckptmgr.objects.wrappers import unwrap
-from ckptmgr.serialization.plain import tensors_in
 
 _HOOKS = (
     "_optimizer_state_dict_post_hooks",
@@ -33,7 +30,7 @@ def inner_optimizers(owner: object) -> list[Optimizer]:
     holders = [owner]
     seen = {id(owner)}
     for holder in holders:  # it grows meanwhile
-        for _, inner in _held_by(holder):
+        for inner in _held_by(holder):
             if id(inner) not in seen:
                 seen.add(id(inner))
                 found.append(inner)
@@ -45,34 +42,6 @@ def optimizers_in(owner: object) -> list[Optimizer]:
     """Return an object's inner optimizers, after the object itself if it is one."""
     own = [owner] if isinstance(owner, Optimizer) else []
     return own + inner_optimizers(owner)
-
-
-def left_out_warnings(
-    name: str, owner: object, state: object, is_registered: Callable[[object], bool]
-) -> list[Notice]:
-    """Return a warning for each inner optimizer that is neither in `state` nor registered."""
-    inners = {
-        path: inner
-        for path, inner in _held_by(owner)
-        if state_of(inner) is not state_of(owner) and not is_registered(inner)
-    }
-    if not inners:
-        return []
-    if _is_torchs(owner, "state_dict"):
-        paths = [path for path, each in inners.items() if _tensor_count(each) or copies_kept(each)]
-    elif len(tensors_in(state)) < _tensor_count(owner, *inners.values()):
-        # Whatever its layout, a complete state has at least as many tensors as the optimizers.
-        paths = [path for path, each in inners.items() if _tensor_count(each)]
-    else:
-        paths = []
-    return [
-        Notice(
-            "inner-optimizer-not-saved",
-            f"{name}.{path} is an optimizer whose state {name}.state_dict() leaves out. "
-            f"Register it too, as in state={{'inner': {name}.{path}}}.",
-        )
-        for path in paths
-    ]
 
 
 def state_of(optimizer: object) -> dict[object, object]:
@@ -132,12 +101,11 @@ def _in_old_tensor(old: object, new: object, filled: set[int]) -> object:
     return old if torch.equal(old, value) else value  # torch gives all groups one default
 
 
-def _held_by(owner: object) -> Iterator[tuple[str, Optimizer]]:
+def _held_by(owner: object) -> Iterator[Optimizer]:
     """Yield the optimizers that are an object's attributes, or lie directly in such containers."""
     for found in walk(getattr(owner, "__dict__", {}), _towards_optimizers):
         if isinstance(found.value, Optimizer):
-            attribute, *keys = found.path
-            yield show_path(str(attribute), tuple(keys)), unwrap(found.value)
+            yield unwrap(found.value)
 
 
 def _towards_optimizers(found: Found) -> Members:
@@ -147,11 +115,6 @@ def _towards_optimizers(found: Found) -> Members:
         return ()
     items = items_of(found.value).items()
     return [(key, item) for key, item in items if isinstance(item, Optimizer)]
-
-
-def _tensor_count(*optimizers: object) -> int:
-    states = [state for each in optimizers for state in state_of(each).values()]
-    return len({id(tensor) for _, tensor in tensors_in(states)})
 
 
 def _is_torchs(optimizer: object, method: str) -> bool:

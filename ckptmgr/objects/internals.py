@@ -56,6 +56,21 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return list(module._forward_pre_hooks.values())
 
 
+def hooks_before_forward(module: nn.Module) -> Collection[object]:
+    """Return the hooks that run before this one module's forward pass."""
+    return module._forward_pre_hooks.values()
+
+
+def hook_ids(module: nn.Module) -> tuple[int, ...]:
+    """Return the ids of the hooks on this one module's forward and backward passes."""
+    return (
+        *module._forward_pre_hooks,
+        *module._forward_hooks,
+        *module._backward_pre_hooks,
+        *module._backward_hooks,
+    )
+
+
 def key_loader(kind: type[nn.Module]) -> Callable[..., None]:
     """Return the method with which a class loads its own keys, and may convert old ones."""
     return kind._load_from_state_dict

@@ -10,6 +10,7 @@ from torch import nn
 from ckptmgr import devices
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.objects.claims import memory_of
+from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.module_tree import all_tensors
 
 
@@ -35,16 +36,29 @@ class Inventory:
     def parameters(self) -> list[tuple[str, torch.Tensor]]:
         """The tensors that an optimizer may hold, each named by its object and its key there."""
         return [
-            (f"{holder.name}.{key}", tensor)
-            for holder in self._holders
-            if not holder.is_average
-            for key, tensor in holder.parameters()
+            (f"{name}.{key}", tensor)
+            for name, own in self._parameters_by_holder.items()
+            for key, tensor in own
         ]
+
+    def parameters_of(self, name: str) -> list[tuple[str, torch.Tensor]]:
+        """Return those of one object, by their keys there."""
+        return self._parameters_by_holder.get(name, [])
+
+    @cached_property
+    def _parameters_by_holder(self) -> dict[str, list[tuple[str, torch.Tensor]]]:
+        holders = (holder for holder in self._holders if not holder.is_average)
+        return {holder.name: list(holder.parameters()) for holder in holders}
 
     @cached_property
     def names(self) -> dict[int, str]:
         """The first name of each of the `parameters`, by its id."""
         return {id(tensor): name for name, tensor in reversed(self.parameters)}
+
+    @cached_property
+    def frozen_names(self) -> set[str]:
+        """The names of those `parameters` that require no gradient."""
+        return {name for name, tensor in self.parameters if not is_trainable(tensor)}
 
     @cached_property
     def module_tensors(self) -> list[torch.Tensor]:

@@ -27,6 +27,17 @@ class Masters(TypedDict):
     values: list[torch.Tensor]
 
 
+class Extra(TypedDict, total=False):
+    """One change that training has made outside a state dict."""
+
+    kind: str
+    value: Any
+    types: list[Note]
+    built: Any
+    is_buffer: bool
+    about: "ObjectMetadata"
+
+
 ObjectMetadata = TypedDict(
     "ObjectMetadata",
     {
@@ -40,10 +51,11 @@ ObjectMetadata = TypedDict(
         "local": list[str],
         "device": str,
         "on_host": list[KeyPath],
+        "extras": dict[KeyPath, Extra],
+        "constants": Mapping[str, Sample],
         # A module
         "modes": Modes | None,
-        "trainable": list[str],
-        "constants": Mapping[str, Sample],
+        "buckets": list[list[int]],
         "frozen": Mapping[str, str],
         "huggingface": Mapping[str, Description],
         "masters": dict[str, Masters],

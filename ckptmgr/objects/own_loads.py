@@ -22,9 +22,9 @@ from ckptmgr.objects.inner_optimizers import groups_kept
 from ckptmgr.objects.loads import Action, do_nothing
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.optimizer_loads import lent, refilled
-from ckptmgr.objects.saved_values import own_copy, with_new_containers
+from ckptmgr.objects.saved_values import as_plain_as_it_goes, own_copy, with_new_containers
 from ckptmgr.serialization.lazy import LazyTensor
-from ckptmgr.serialization.plain import map_tensors, revive, to_plain
+from ckptmgr.serialization.plain import map_tensors, revive
 from ckptmgr.serialization.walk import find
 
 
@@ -67,7 +67,7 @@ class OwnLoad:
         live = self.live_state()
         if live is None:  # an object that has no state yet has none to lose
             return do_nothing
-        state, notes = to_plain(live, "state", {})
+        state, notes = as_plain_as_it_goes(live)
         copies: dict[int, torch.Tensor] = {}
         homes: dict[int, torch.device] = {}
 

@@ -197,7 +197,7 @@ class Registry(Peers):
                 self._add(Registration(free_name, value, keyword, self._peers))
 
     def _add(self, registration: Registration) -> None:
-        handler = _handler_for(registration)
+        handler = handler_for(registration)
         if registration.name == "model" and (handler is None or handler.module is None):
             kind = type(registration.bare).__name__
             raise CheckpointError(f"model must be a torch.nn.Module, not a {kind}.")
@@ -221,8 +221,6 @@ class Registry(Peers):
         if has_objects or _has_vacancy(value):
             self._containers[name] = _Container(registration, {})
             self._add_contents(self._containers[name])
-        if name in self.handlers:
-            to_plain(self.handlers[name].capture(), name, {})  # refuse it now, not at a save
 
     def _add_contents(self, container: _Container) -> None:
         outer, paths = container
@@ -236,7 +234,7 @@ class Registry(Peers):
             if name in paths:
                 continue
             registration = replace(outer, name=name, given=item, is_inside=True)
-            handler = _handler_for(registration)
+            handler = handler_for(registration)
             assert handler is not None
             self._put(registration, handler)
             paths[name] = path
@@ -273,7 +271,8 @@ class Registry(Peers):
         self.epoch_lengths.pop(name, None)
 
 
-def _handler_for(registration: Registration) -> Handler | None:
+def handler_for(registration: Registration) -> Handler | None:
+    """Return a handler of the first class that takes an object."""
     for kind in HANDLERS:
         if kind.takes(registration):
             return kind(registration)

@@ -5,17 +5,32 @@ from typing import Any
 
 import torch
 
+from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import distributed_like, is_plain_dense, is_sharded
+from ckptmgr.objects.containers import without
 from ckptmgr.objects.homes import HomeOf, homes_of, like_live
+from ckptmgr.objects.kinds import is_code_or_object
 from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.metadata import Saved
-from ckptmgr.serialization.plain import map_tensors, revive
+from ckptmgr.objects.walk import contents
+from ckptmgr.serialization.plain import Note, map_tensors, revive, to_plain
+from ckptmgr.serialization.walk import replace_at
 
 
 def revived(saved: Saved, live: object = None, owned: Collection[int] = ()) -> Any:
     """Return the value in its original types, with a copy of each tensor at its home."""
     value = own_copy(saved.value, live, owned, homes_of(saved))
     return revive(value, saved.metadata.get("types", []), live)
+
+
+def as_plain_as_it_goes(state: object) -> tuple[Any, list[Note]]:
+    """Like `to_plain`, for an undo. Functions and objects stay in it as they are."""
+    try:
+        return to_plain(state, "state", {})
+    except CheckpointError:
+        others = dict(contents(state, is_code_or_object, enters_wanted=False))
+    plain, notes = to_plain(without(state, others), "state", {})
+    return replace_at(plain, others.items()), notes
 
 
 def own_copy(

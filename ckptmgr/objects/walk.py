@@ -7,7 +7,9 @@ import enum
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,20 +96,25 @@ def members(value: object) -> Members:
         return members(value._asdict())
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
-    attributes = {}
-    for kind in type(value).__mro__:
-        for name in vars(kind).get("__slots__", ()):
-            if not name.startswith("__"):
-                attributes[name] = getattr(value, name, None)
-    attributes.update(getattr(value, "__dict__", {}))
-    return attributes.items()
+    return attributes(value).items()
+
+
+def attributes(value: object) -> dict[str, object]:
+    """Return what an object has in its slots and in its `__dict__`. None of its code runs."""
+    found = {}
+    for name, slot in _slots(type(value)):  # type: ignore[arg-type]
+        with suppress(AttributeError):  # it has not been set
+            found[name] = slot.__get__(value)
+    if type(value).__dictoffset__:
+        found.update(object.__getattribute__(value, "__dict__"))
+    return found
 
 
 def module_members(module: nn.Module) -> Members:
     """Return a module's own tensors, its children, and the attributes that its class has added."""
     bare = unwrap(module)
-    attributes = [item for item in vars(bare).items() if item[0] not in MODULE_INTERNALS]
-    return [*own_tensors(bare), *own_children(bare).items(), *attributes]
+    added = [item for item in vars(bare).items() if item[0] not in MODULE_INTERNALS]
+    return [*own_tensors(bare), *own_children(bare).items(), *added]
 
 
 def children(found: Found) -> Members:
@@ -185,6 +192,17 @@ class _Search:
                 self.visit(item, (*path, key))
         if self.every_path and len(self.wanted) > count:
             del self.closed[id(value)]
+
+
+@lru_cache(4096)
+def _slots(kind: type) -> list[tuple[str, types.MemberDescriptorType]]:
+    return [
+        (name, slot)
+        for each in kind.__mro__
+        if "__slots__" in vars(each)
+        for name, slot in vars(each).items()
+        if isinstance(slot, types.MemberDescriptorType) and not name.endswith("__")
+    ]
 
 
 def _holds_itself(found: Found) -> bool:

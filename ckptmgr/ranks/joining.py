@@ -134,7 +134,7 @@ class _Join:
         first = nodes[0]
         if self._is_parameters_state(path) or any(type(node) is not type(first) for node in nodes):
             return False
-        if path in self._knots and not self._is_union(path):
+        if is_extra(path) or (path in self._knots and not self._is_union(path)):
             return False
         if isinstance(first, dict):
             return self._is_by_name or path[:1] != (VALUE,) or not any(map(_is_table, nodes))
@@ -149,7 +149,7 @@ class _Join:
             return len(path) <= 3
         if path == (VALUE,):
             return self._is_by_name or self._is_module
-        return path in ((), (ABOUT,))
+        return path in ((), (ABOUT,), (ABOUT, "extras"))
 
     def _is_parameters_state(self, path: KeyPath) -> bool:
         """One parameter's state is never a mixture of several ranks'."""
@@ -266,6 +266,11 @@ def _in_order(notes: list[Note]) -> list[str]:
             detail = digest_of(detail)
         spelled.append(repr((path, kind, detail)))
     return sorted(spelled)
+
+
+def is_extra(path: KeyPath) -> bool:
+    """Tell whether a path leads to one extra, which is never a mixture of several ranks'."""
+    return len(path) == 3 and path[:2] == (ABOUT, "extras")
 
 
 def _is_table(node: dict[object, object]) -> bool:

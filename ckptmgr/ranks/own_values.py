@@ -7,10 +7,11 @@ from typing import Any
 from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import Notice
+from ckptmgr.objects.extras.keys import name_of, with_dependants
 from ckptmgr.objects.metadata import Changes, ObjectMetadata, RankState, Saved
 from ckptmgr.objects.module_state import live_state
 from ckptmgr.objects.registry import Registry
-from ckptmgr.ranks.joining import ABOUT, VALUE
+from ckptmgr.ranks.joining import ABOUT, VALUE, is_extra
 from ckptmgr.ranks.naming import by_name, by_number
 from ckptmgr.ranks.stored import differing_names
 
@@ -24,6 +25,7 @@ def with_own_values(
     """
     objects = dict(found)
     replaced: list[str] = []
+    dropped: list[str] = []
     for name, saved in found.items():
         changed = None if own is None else _as_rank_had_it(registry, name, saved, own)
         if changed is not None:
@@ -35,14 +37,37 @@ def with_own_values(
                 "it in skip."
             )
         elif not registry.shared[name].adapts_to_ranks:
-            replaced += differing_names(name, saved.metadata)
-    if not replaced:
-        return objects, []
-    text = (
-        f"In {location}, {join_truncated(replaced)} differed from rank to rank. The ranks are not "
-        "those that saved it, so all of them go on with rank 0's."
-    )
-    return objects, [Notice("rank-0-values", text)]
+            objects[name], names = _without_differing_extras(name, saved)
+            dropped += names
+            replaced += differing_names(name, objects[name].metadata)
+    notices = []
+    if replaced:
+        text = (
+            f"In {location}, {join_truncated(replaced)} differed from rank to rank. The ranks are "
+            "not those that saved it, so all of them go on with rank 0's."
+        )
+        notices.append(Notice("rank-0-values", text))
+    if dropped:
+        text = (
+            f"In {location}, {join_truncated(dropped)} differed from rank to rank. The ranks are "
+            "not those that saved it, so that stays as the script built it."
+        )
+        notices.append(Notice("extras-differ-by-rank", text))
+    return objects, notices
+
+
+def _without_differing_extras(name: str, saved: Saved) -> tuple[Saved, list[str]]:
+    """Return an object without the extras that were each rank's own, and the names of those."""
+    differs = saved.metadata.get("differs", [])
+    keys = {path[2] for path in differs if is_extra(path)}
+    if not keys:
+        return saved, []
+    extras = saved.metadata["extras"]
+    keys = with_dependants(keys, extras)
+    metadata = saved.metadata.copy()
+    metadata["extras"] = {key: extra for key, extra in extras.items() if key not in keys}
+    metadata["differs"] = [path for path in differs if not is_extra(path)]
+    return Saved(saved.value, metadata), [name_of(name, key) for key in extras if key in keys]
 
 
 def _as_rank_had_it(registry: Registry, name: str, saved: Saved, own: RankState) -> Saved | None:

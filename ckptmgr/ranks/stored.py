@@ -5,15 +5,20 @@ from typing import Any
 
 from ckptmgr.errors import join_truncated
 from ckptmgr.index.paths import KeyPath, show_path
+from ckptmgr.objects.extras.keys import name_of
 from ckptmgr.objects.metadata import ObjectMetadata
 from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.ranks.joining import is_extra
 
 
 def differing_names(name: str, metadata: ObjectMetadata) -> list[str]:
     """Return the key paths of an object's values that differed between the ranks."""
     if "differs" not in metadata:  # format 2 recorded only experts
         return [show_path(name, (key,)) for key in metadata.get("local", ())]
-    return [show_path(name, path[1:]) for path in metadata["differs"]]
+    return [
+        name_of(name, path[2]) if is_extra(path) else show_path(name, path[1:])
+        for path in metadata["differs"]
+    ]
 
 
 def all_differing_names(data: object) -> list[str]:

@@ -17,7 +17,8 @@ from ckptmgr.index.entries import JobIndex, TensorEntry, TensorIndex, Tensors
 from ckptmgr.index.shards import held_by
 from ckptmgr.logs import Notice
 from ckptmgr.objects.capture import Capture
-from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, Registry
+from ckptmgr.objects.extras.tracking import Extras
+from ckptmgr.objects.registry import EXTRAS, FILE_KEYS
 from ckptmgr.ranks.comparison import Compared, Comparison
 from ckptmgr.ranks.reports import Report, Requests, Summary, digest_of, requests_for
 from ckptmgr.ranks.stale import Originals
@@ -71,13 +72,14 @@ class Assembler:
 
     def __init__(
         self,
-        registry: Registry,
+        extras: Extras,
         coordinator: Coordinator,
         frozen: FrozenBase,
         originals: Originals,
         check_finite: bool,
     ) -> None:
-        self._registry = registry
+        self._registry = extras.registry
+        self._extras = extras
         self._coordinator = coordinator
         self._frozen = frozen
         self._originals = originals
@@ -92,11 +94,14 @@ class Assembler:
         # On every rank, since a `state_dict` may need the others to take part.
         with coordinator.phase("capture", has_collectives=True) as phase:
             self._registry.refresh()
-            capture = Capture(self._registry, coordinator.rank)
+            self._extras.refresh()
+            capture = Capture(self._extras, coordinator.rank)
+            left_out = phase.reduce(capture.left_out or None, _of_lowest_rank)
             self._frozen.leave_out(capture)
             frozen = self._frozen.survey(phase, capture)
             notices = capture.warnings() if coordinator.rank == 0 else []
             surveyed = self._survey(phase, capture, layout)
+        notices += left_out.value
         if self._frozen.record(frozen):
             with coordinator.phase("capture again") as phase:
                 self._frozen.leave_out(capture)
@@ -175,6 +180,10 @@ class Assembler:
         local_keys = tuple(model.metadata.get("local", ())) if model else ()
         replies[0] = replace(replies[0], notice=compared.notice, local_keys=local_keys)
         return replies
+
+
+def _of_lowest_rank(notices: dict[int, list[Notice]]) -> list[Notice]:
+    return notices[min(notices)] if notices else []
 
 
 def _file_data(number: int, compared: Compared, tree: dict[str, Any]) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import io
 import os
-import re
-import warnings
+import pickle
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, repeat
 
@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError, load_weights
-from tests.helpers import warned
+from tests.helpers import one_read
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, training, weights
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_read")]
@@ -178,24 +178,53 @@ def test_an_optimizer_that_draws_from_numpy(tmp_path):
     assert_goes_on_exactly(tmp_path, training(net, kron))
 
 
+def with_options():
+    """Those that keep objects in their state or hold another optimizer only when asked to."""
+    import pytorch_optimizer as library
+
+    def low_rank(kind):
+        def make(parameters):
+            matrices = {"params": [each for each in parameters if each.ndim == 2]}
+            options = {"rank": 2, "update_proj_gap": 2, "scale": 1.0, "projection_type": "std"}
+            return kind([matrices | options, {"params": [p for p in parameters if p.ndim < 2]}])
+
+        return make
+
+    class TwoSteps(library.SAM):
+        def step(self):
+            self.first_step()
+            self.second_step()
+
+    ranked = {name: low_rank(library.load_optimizer(name)) for name in ("galore", "apollo", "fira")}
+    return ranked | {"sam": partial(TwoSteps, base_optimizer=torch.optim.Adam)}
+
+
+@pytest.mark.parametrize("name", ["galore", "apollo", "fira", "sam"])
+def test_an_optimizer_that_holds_objects(tmp_path, caplog, name):
+    assert_goes_on_exactly(tmp_path, training(net, with_options()[name]))
+    assert not caplog.text
+
+
 @pytest.mark.skipif(not os.environ.get("CKPTMGR_SOAK"), reason="the sweep runs under `make soak`")
-def test_all_of_pytorch_optimizer_that_torch_resumes(tmp_path, caplog):
-    resumed, failures = [], {}
+@one_read
+def test_all_of_pytorch_optimizer_that_trains_with_its_defaults(tmp_path, caplog):
+    by_torch, resumed, failures = [], [], {}
     for name, kind in other_optimizers().items():
         try:
-            with warnings.catch_warnings(action="ignore"):
-                is_fair = torch_resumes(kind)
+            step(model := net(), ready(kind, list(model.parameters())))
         except Exception:  # it needs a closure, a Hessian, a process group or other arguments
-            is_fair = False
+            continue
+        with suppress(pickle.UnpicklingError):
+            by_torch += [name] * torch_resumes(kind)
         try:
-            if is_fair:
-                assert_goes_on_exactly(tmp_path / name, training(net, partial(ready, kind)))
-                resumed.append(name)
+            assert_goes_on_exactly(tmp_path / name, training(net, partial(ready, kind)))
+            resumed.append(name)
         except (AssertionError, CheckpointError) as error:
             failures[name] = str(error)[:300]
-    print(f"\n{len(resumed)} of {len(other_optimizers())} optimizers resume exactly.")
+    print(f"\nOf {len(other_optimizers())} optimizers, {len(resumed) + len(failures)} train.")
+    print(f"{len(resumed)} resume exactly, and {len(by_torch)} do with torch.save.")
     assert not failures
-    assert len(resumed) > 50
+    assert len(resumed) > len(by_torch) > 50
     assert not caplog.text
 
 
@@ -206,13 +235,10 @@ def metrics():
     return tm.MetricCollection(errors | {"rank": tm.SpearmanCorrCoef(), "r": tm.PearsonCorrCoef()})
 
 
-def test_torchmetrics_that_save_nothing_are_named_and_the_advice_works(tmp_path, caplog):
-    CheckpointManager(tmp_path, rank_state={"scores": metrics()}).save(0)
-    assert re.search(r"^scores .*persistent\(True\)", warned(caplog, "empty-state-dict"))
-    caplog.clear()
-
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_torchmetrics(tmp_path, caplog, is_persistent):
     def build():
-        (scores := metrics()).persistent(True)
+        (scores := metrics()).persistent(is_persistent)
 
         def take_step():
             scores.update(torch.rand(5), torch.rand(5))

@@ -120,7 +120,7 @@ def test_state_of_another_shape_or_kind_does_not_fit(tmp_path, saved, live, mess
         ({"state": {"epoch": {}}}, "cannot use the name 'epoch'"),
         ({"state": {"a": {}}, "rank_state": {"a": {}}}, "rank_state cannot use the name 'a'"),
         ({"state": [1]}, "state must map names to objects"),
-        ({"state": {"a": {"f": print}}}, r"Cannot save a\['f'\]"),
+        ({"state": {"a": {"f": iter([])}}}, r"Cannot save a\['f'\]"),
         ({"model": {"weight": 1}}, "model must be a torch.nn.Module, not a dict"),
         ({"optimizer": []}, "optimizer must be an object with state_dict"),
         ({"optimizer": torch.optim.SGD}, "not the class SGD"),

@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
-from ckptmgr import CheckpointError, CheckpointManager, MismatchError
+from ckptmgr import CheckpointManager, MismatchError
 from tests.helpers import Training, assert_same, warned
 
 pytestmark = pytest.mark.usefixtures("either_read")
@@ -249,11 +249,20 @@ def test_parameters_that_nobody_saves_draw_one_warning(tmp_path, caplog):
     assert warned(caplog, "unowned-parameters").count("optimizer holds 1 ") == 1
 
 
-def test_a_scheduler_that_holds_an_object_is_refused_at_save(tmp_path):
-    training = Training()
-    training.scheduler.after = lr.StepLR(training.optimizer, 2)
-    with pytest.raises(CheckpointError, match=r"scheduler\['after'\]: a StepLR is not plain"):
-        training.manager(tmp_path).save(0)
+def test_a_scheduler_that_holds_another_resumes_that_one_in_place(tmp_path):
+    def build():
+        training = Training()
+        training.scheduler.after = lr.StepLR(training.optimizer, 2)
+        return training.scheduler.after, training, training.manager(tmp_path)
+
+    after, training, manager = build()
+    training.step()
+    after.step()
+    manager.save(0)
+    after, training, manager = build()
+    manager.resume()
+    assert training.scheduler.after is after
+    assert (after.last_epoch, after.optimizer) == (1, training.optimizer)
 
 
 @pytest.mark.parametrize(("saved", "resumed"), [(False, True), (True, False)])

@@ -32,23 +32,6 @@ def test_a_load_runs_in_the_mode_of_the_save(tmp_path, saved_mode, mode, way):
     torch.testing.assert_close(model(X), saved(X))
 
 
-def test_a_weight_that_the_run_unfroze_is_named_and_the_advice_works(tmp_path, caplog):
-    def build():
-        (model := net())[0].requires_grad_(False)
-        return model, CheckpointManager(tmp_path, model=model)
-
-    model, manager = build()
-    model[0].weight.requires_grad_()
-    manager.save(0)
-    build()[1].resume()
-    assert "model, 0.weight was" in warned(caplog, "weights-now-frozen")
-    caplog.clear()
-    model, manager = build()
-    model[0].weight.requires_grad_()
-    manager.resume()
-    assert not caplog.text
-
-
 def with_table(values):
     (model := net()).register_buffer("table", values, persistent=False)
     return model
@@ -91,19 +74,6 @@ def test_a_buffer_that_the_run_changes_is_a_cache(tmp_path, caplog):
     assert "table" not in caplog.text
 
 
-def test_an_object_that_saves_nothing_of_its_state_is_named(tmp_path, caplog):
-    class Meter:
-        state_dict = dict
-
-        def __init__(self):
-            self.total, self.seen, self.load_state_dict = 0.0, [1], id
-
-    (balancer := nn.Module()).weights = torch.ones(2)
-    CheckpointManager(tmp_path, loss_balancer=balancer, state={"meter": Meter()}).save(0)
-    assert "meter has total, seen" in warned(caplog, "empty-state-dict")
-    assert "loss_balancer" in warned(caplog, "empty-state-dict")
-
-
 def grow_buffer(model, optimizer):
     model.queue = torch.zeros(5)
 
@@ -112,11 +82,7 @@ def add_layer(model, optimizer):
     model.append(nn.PReLU())
 
 
-def add_group(model, optimizer):
-    optimizer.add_param_group({"params": [model[0].bias]})
-
-
-@pytest.mark.parametrize("change", [grow_buffer, add_layer, add_group])
+@pytest.mark.parametrize("change", [grow_buffer, add_layer])
 def test_the_first_save_warns_if_the_next_launch_would_refuse_it(tmp_path, caplog, change):
     def build():
         (model := net()).register_buffer("queue", torch.zeros(1))

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from ckptmgr import CheckpointError, CheckpointManager, MismatchError, load_weights
-from tests.helpers import assert_same, warned
+from tests.helpers import assert_same
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, training, weights
 
 pytestmark = pytest.mark.usefixtures("either_read")
@@ -146,11 +146,10 @@ def test_an_option_that_nothing_makes_good_is_a_mismatch(tmp_path, older_file, h
     assert optimizer.param_groups[0]["caution"] is True
 
 
-def test_an_inner_optimizer_that_is_left_out_is_named_and_the_advice_works(tmp_path, caplog):
-    keywords, _ = (build := training(net, Sharing))()
-    CheckpointManager(tmp_path, **keywords).save(0)
-    assert "state={'inner': optimizer.base}" in warned(caplog, "inner-optimizer-not-saved")
-    caplog.clear()
+def test_an_inner_optimizer_that_is_left_out_resumes_whether_or_not_it_is_registered(
+    tmp_path, caplog
+):
+    assert_goes_on_exactly(tmp_path / "alone", build := training(net, Sharing))
 
     def with_inner():
         keywords, take_step = build()
@@ -165,9 +164,13 @@ def test_an_inner_optimizer_that_a_layout_of_its_own_leaves_out(tmp_path, caplog
         def state_dict(self):
             return {"count": 1}
 
-    step(model := net(), optimizer := Forgetful(model.parameters()))
-    CheckpointManager(tmp_path, model=model, optimizer=optimizer).save(0)
-    assert "optimizer.inner" in warned(caplog, "inner-optimizer-not-saved")
+    def build():
+        keywords, take_step = training(net, Forgetful)()
+        keywords["optimizer"].load_state_dict = id
+        return keywords, take_step
+
+    assert_goes_on_exactly(tmp_path, build)
+    assert not caplog.text
 
 
 class Versioned(nn.Linear):

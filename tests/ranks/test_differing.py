@@ -54,12 +54,17 @@ def real_muon(seed):
     return training(model, muon.Muon(list(model.parameters())))
 
 
-def post_local_sgd(seed):
+def post_local_sgd(seed, start=0):
     model = DistributedDataParallel(layers(seed))
     alone, _ = dist.new_subgroups(1)
-    model.register_comm_hook(PostLocalSGDState(None, alone, 0), post_localSGD_hook)
+    model.register_comm_hook(PostLocalSGDState(None, alone, start), post_localSGD_hook)
     local = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    return training(model, PostLocalSGDOptimizer(local, PeriodicModelAverager(3)))
+    return training(model, PostLocalSGDOptimizer(local, PeriodicModelAverager(3, start)))
+
+
+def local_sgd_from_mid_run(seed):
+    """Only the hook's state, which no state dict has, says when the ranks are to part."""
+    return post_local_sgd(seed, start=3)
 
 
 class Sliced(torch.optim.Optimizer):
@@ -121,6 +126,7 @@ def groups_that_train_apart(seed):
 BUILDS = {
     real_muon: [],
     post_local_sgd: ["weights-differ"],
+    local_sgd_from_mid_run: ["weights-differ"],
     sliced_momentum: [],
     stages_with_master_weights: [],
     batch_norm_under_fsdp: [],

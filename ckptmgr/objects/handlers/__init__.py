@@ -8,6 +8,7 @@ from ckptmgr.objects.handlers.generators import GeneratorHandler
 from ckptmgr.objects.handlers.loaders import LoaderHandler
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.optimizers import CustomOptimizerHandler, OptimizerHandler
+from ckptmgr.objects.handlers.plain import PlainObjectHandler
 from ckptmgr.objects.handlers.schedulers import SchedulerHandler
 from ckptmgr.objects.handlers.sharded_optimizers import ShardedOptimizerHandler
 from ckptmgr.objects.handlers.stateful import ScalerHandler, StatefulHandler
@@ -27,5 +28,6 @@ HANDLERS: list[type[Handler]] = [
     ScalerHandler,
     StatefulHandler,
     GeneratorHandler,
+    PlainObjectHandler,
 ]
 """An object gets the first that takes it. A container that none takes is filled in place."""

@@ -9,8 +9,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from ckptmgr import devices
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.averages import SHADOWS, average_in, has_shadows, shadow_names
-from ckptmgr.objects.handler import Registration
+from ckptmgr.objects.handler import Registration, Watched
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.handlers.stateful import StatefulHandler
 from ckptmgr.objects.homes import homes_of, host_paths
@@ -42,6 +43,9 @@ class AverageHandler(ModuleHandler):
     def module(self) -> nn.Module:
         module: nn.Module = getattr(self.bare, self._attribute)  # a warm-up may replace it
         return module
+
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {**super().watched(), ("wrapper",): Watched(self.bare, set(self._counters()))}
 
     def describe(self) -> ObjectMetadata:
         counters = self._counters()
@@ -107,6 +111,9 @@ class ShadowsHandler(StatefulHandler):
     @classmethod
     def takes(cls, registration: Registration) -> bool:
         return registration.has_state_dict and has_shadows(registration.bare)
+
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {(): Watched(self.bare, [SHADOWS])}
 
     def note_built(self) -> None:
         self._names = shadow_names(self.bare, self.peers.model())

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, KeysView, Mapping, MutableMapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import torch
 from ckptmgr.index.arrays import Array, have_same_bits
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.containers import Sharing, are_alike, can_fill, fits, with_live, without, write
-from ckptmgr.objects.handler import Handler, Registration
+from ckptmgr.objects.handler import Handler, Registration, Watched
+from ckptmgr.objects.kinds import Kind, is_code_or_object, is_stock_container, kind_of
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch, Turn, do_nothing
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.saved_values import revived
@@ -42,6 +44,15 @@ class ContainerHandler(Handler):
             path: {key: id(item) for key, item in items_of(value).items()}
             for path, value in contents(self.bare, _has_keys, every_path=False)
         }
+
+    def watched(self) -> dict[KeyPath, Watched]:
+        inside = contents(self.capture(), is_code_or_object, enters_wanted=False)
+        found = {path: Watched(value) for path, value in inside}
+        if is_dataclass(self.bare):
+            found[()] = Watched(self.bare, list(items_of(self.bare)))
+        elif kind_of(self.bare) is Kind.CONTAINER and not is_stock_container(self.bare):
+            found[()] = Watched(self.bare)  # a subclass may have attributes
+        return found
 
     def capture(self) -> Any:
         return without(self.bare, self.peers.paths_in(self.name))

@@ -13,12 +13,14 @@ from torch.nn.parameter import is_lazy
 
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import copy_into, is_sharded
-from ckptmgr.logs import Notice
 from ckptmgr.objects import module_loads
+from ckptmgr.objects.comm_hooks import COMM_HOOK, hook_state
 from ckptmgr.objects.deepspeed.parameters import whole_shape
+from ckptmgr.objects.derived import derive_weights
 from ckptmgr.objects.fsdp import drop_gathered, is_managed
-from ckptmgr.objects.handler import Handler, Registration
+from ckptmgr.objects.handler import Handler, Registration, Watched
 from ckptmgr.objects.huggingface import Descriptions
 from ckptmgr.objects.internals import own_tensors, unsaved_names
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch, Turn, When
@@ -38,7 +40,6 @@ from ckptmgr.objects.module_undo import can_undo, snapshot_module
 from ckptmgr.objects.packed import Unpacked, flattened, is_packed, unpack
 from ckptmgr.objects.settings.averages import AverageSettings
 from ckptmgr.objects.targets import Targets, can_stream
-from ckptmgr.objects.unsaved import UnsavedState
 from ckptmgr.objects.wrappers import parts, unwrap
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import revive
@@ -64,7 +65,6 @@ class ModuleHandler(Handler):
         self.is_average = registration.keyword == "model_ema"
         self._given: nn.Module = registration.given
         self._descriptions = Descriptions()
-        self._unsaved: UnsavedState | None = None
         self._built_shapes: dict[str, torch.Size | None] = {}
 
     @classmethod
@@ -92,8 +92,10 @@ class ModuleHandler(Handler):
             return AverageSettings(self.bare)
         return None
 
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {(): Watched(unwrap(self.module)), (COMM_HOOK,): Watched(hook_state(self.module))}
+
     def note_built(self) -> None:
-        self._unsaved = UnsavedState(self.module)
         self._built_shapes = _shapes(self.module)
         self._descriptions.of(self.module)  # now, so that the first save need not
 
@@ -101,10 +103,7 @@ class ModuleHandler(Handler):
         return captured_state(self.module)
 
     def describe(self) -> ObjectMetadata:
-        found = parts(self.module)
-        metadata: ObjectMetadata = {"modes": modes_of(found)}
-        if self._unsaved is not None:
-            metadata |= self._unsaved.describe(found)
+        metadata: ObjectMetadata = {"modes": modes_of(parts(self.module))}
         descriptions = self._descriptions.of(self.module)
         if descriptions:
             metadata["huggingface"] = descriptions
@@ -123,17 +122,6 @@ class ModuleHandler(Handler):
                 f"{join_truncated(changed)} was added, removed or reshaped since the run began. "
                 "Make that change before resume(), or give the module a load hook that makes it"
             )
-
-    def warnings(self, saved: Saved) -> list[Notice]:
-        notices = []
-        if self._unsaved is not None:
-            notices += self._unsaved.warnings(self.name, parts(self.module), saved.metadata)
-        if not saved.value and not saved.metadata.get("frozen"):
-            advice = _advice_for_empty_state(self.module)
-            if advice:
-                text = f"{self.name} has state, but its state_dict() is empty. {advice}."
-                notices.append(Notice("empty-state-dict", text))
-        return notices
 
     def bind(self, saved: Saved, targets: Targets) -> object:
         state = saved.value
@@ -211,6 +199,8 @@ class ModuleHandler(Handler):
                 root.load_state_dict(state, strict=False)
         if fitted.shards:
             drop_gathered(self.module)
+        else:
+            derive_weights(self.module)
 
     def _changed_since_built(self, captured: Mapping[str, object]) -> list[str]:
         built = self._built_shapes
@@ -260,12 +250,3 @@ def _shapes(module: nn.Module) -> dict[str, torch.Size | None]:
             if name not in unsaved:
                 shapes[prefix + name] = None if is_lazy(tensor) else whole_shape(tensor)
     return shapes
-
-
-def _advice_for_empty_state(module: nn.Module) -> str | None:
-    for _, part in parts(module):
-        if callable(getattr(part, "persistent", None)):  # as torchmetrics has it
-            return "Call persistent(True) on it"
-        if any(isinstance(value, torch.Tensor) for value in vars(part).values()):
-            return "Make its tensors buffers, with register_buffer"
-    return None

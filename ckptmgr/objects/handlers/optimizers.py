@@ -11,20 +11,19 @@ from torch.optim import Optimizer
 
 from ckptmgr import devices
 from ckptmgr.errors import join_truncated
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import is_sharded
-from ckptmgr.logs import Notice
 from ckptmgr.objects.frozen_members import with_frozen_as_in
-from ckptmgr.objects.fsdp import is_trainable
-from ckptmgr.objects.handler import Handler, Registration, dense_sizes
+from ckptmgr.objects.handler import Handler, Registration, Watched, dense_sizes
 from ckptmgr.objects.homes import homes_of
 from ckptmgr.objects.inner_optimizers import (
     copies_kept,
     has_own_load,
     inner_optimizers,
-    left_out_warnings,
     optimizers_in,
     state_of,
 )
+from ckptmgr.objects.kinds import can_rebuild, is_code_or_object, packages_of
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import ObjectMetadata, Saved
 from ckptmgr.objects.optimizer_groups import (
@@ -33,6 +32,7 @@ from ckptmgr.objects.optimizer_groups import (
     Member,
     foreign_names,
     has_torchs_layout,
+    options_of,
     saved_positions,
     without_parameters_state,
 )
@@ -45,6 +45,7 @@ from ckptmgr.objects.saved_values import (
 )
 from ckptmgr.objects.settings.optimizers import OptimizerSettings
 from ckptmgr.objects.targets import Targets, can_stream
+from ckptmgr.objects.walk import contents
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import revive, tensors_in
 from ckptmgr.serialization.walk import find
@@ -80,7 +81,6 @@ class OptimizerHandler(Handler):
         super().__init__(registration)
         self._local: Optimizer = self.bare
         """The optimizer that has this rank's state."""
-        self._built_groups = 0
 
     @classmethod
     def takes(cls, registration: Registration) -> bool:
@@ -101,8 +101,14 @@ class OptimizerHandler(Handler):
     def settings(self) -> OptimizerSettings:
         return OptimizerSettings(self.optimizer)
 
-    def note_built(self) -> None:
-        self._built_groups = len(self.optimizer.param_groups)
+    def watched(self) -> dict[KeyPath, Watched]:
+        found: dict[KeyPath, Watched] = {(): Watched(self.bare)}
+        packages = packages_of(self.bare)
+        for index, group in enumerate(self.optimizer.param_groups):
+            for path, value in contents(options_of(group), is_code_or_object, enters_wanted=False):
+                if not can_rebuild(type(value), packages):  # so it stays the script's
+                    found["param_groups", index, *path] = Watched(value)
+        return found
 
     def capture(self) -> Any:
         return self.optimizer.state_dict()
@@ -123,17 +129,6 @@ class OptimizerHandler(Handler):
         if on_host is not None:
             metadata["state_on_host"] = on_host
         return metadata
-
-    def check_resumable(self, captured: object) -> None:
-        count = len(self.optimizer.param_groups)
-        if count != self._built_groups:
-            raise Mismatch(
-                f"it has {count} parameter groups, and had {self._built_groups} when the run "
-                "began. Call add_param_group for the new ones before resume()"
-            )
-
-    def warnings(self, saved: Saved) -> list[Notice]:
-        return left_out_warnings(self.name, self.bare, saved.value, self.peers.is_registered)
 
     def expected_sizes(self, is_left_out: Callable[[torch.Tensor], bool]) -> dict[int, int]:
         optimizers = [self._local, *inner_optimizers(self._local)]
@@ -196,8 +191,7 @@ class OptimizerHandler(Handler):
                 yield member, keys[position]
 
     def _with_frozen_as_here(self, saved: Saved) -> Saved:
-        parameters = self.peers.inventory().parameters
-        frozen = {name for name, tensor in parameters if not is_trainable(tensor)}
+        frozen = self.peers.inventory().frozen_names
         return with_frozen_as_in(self._groups(), saved, frozen) if frozen else saved
 
     def _match_groups(self, saved: Saved) -> list[_MatchedGroup]:
@@ -208,7 +202,7 @@ class OptimizerHandler(Handler):
         count = len(value["param_groups"])
         if count != len(groups):
             reason = f"the file has {count} parameter groups, and the optimizer has {len(groups)}"
-            if count > len(groups):
+            if count > len(groups) and "extras" not in metadata:
                 reason += ". If the run added groups, call add_param_group for them before resume()"
             raise Mismatch(reason)
         matched = []

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch.optim import lr_scheduler
 
 from ckptmgr.errors import join_truncated
-from ckptmgr.index.shards import is_a
-from ckptmgr.logs import Notice
 from ckptmgr.objects.handler import Registration
 from ckptmgr.objects.handlers.stateful import StatefulHandler
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch
@@ -32,20 +29,11 @@ class SchedulerHandler(StatefulHandler):
         is_stock = isinstance(registration.bare, lr_scheduler.LRScheduler)
         return is_stock or registration.keyword == "scheduler"
 
-    def capture(self) -> Any:
-        state = super().capture()
-        if is_a(self.bare, "SWALR"):  # torch 2.8 leaves a function in, which the script rebuilds
-            state.pop("anneal_func", None)
-        return state
-
     def describe(self) -> ObjectMetadata:
         return {"class": type(self.bare).__name__}
 
     def settings(self) -> SchedulerSettings:
         return SchedulerSettings(self.bare)
-
-    def warnings(self, saved: Saved) -> list[Notice]:
-        return self._empty_state_warnings(saved.value)  # its optimizer is not its to save
 
     def from_foreign(self, value: object) -> object:
         if not isinstance(value, dict):

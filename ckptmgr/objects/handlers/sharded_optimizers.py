@@ -10,11 +10,11 @@ import torch
 from torch.optim import Optimizer
 
 from ckptmgr.errors import CheckpointError
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import ShardedTensor, as_sharded, copy_into, is_a, is_sharded, shards_of
 from ckptmgr.index.tensors import is_flattened
-from ckptmgr.logs import Notice
 from ckptmgr.objects.fsdp import Unflattened, owner_of
-from ckptmgr.objects.handler import Registration
+from ckptmgr.objects.handler import Registration, Watched
 from ckptmgr.objects.handlers.optimizers import OptimizerHandler
 from ckptmgr.objects.loads import Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import Saved
@@ -90,8 +90,8 @@ class ShardedOptimizerHandler(OptimizerHandler):
                     state[number] = map_tensors(held, None, partial(self._as_shard, member))
         return {**local, "state": state, "param_groups": groups}
 
-    def warnings(self, saved: Saved) -> list[Notice]:
-        return []  # its inner optimizer is the one that `capture` asks
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {} if self._is_zero else super().watched()  # `capture` asks ZeRO's inner optimizer
 
     def bind(self, saved: Saved, targets: Targets) -> object:
         stepped = self._stepped()

@@ -1,21 +1,17 @@
 """Objects with `state_dict` and `load_state_dict`: gradient scalers, and the script's own."""
 
-from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from ckptmgr.errors import join_truncated
+from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import is_sharded
-from ckptmgr.logs import Notice
 from ckptmgr.objects.averages import looks_like_average
-from ckptmgr.objects.handler import Handler, Registration
+from ckptmgr.objects.handler import Handler, Registration, Watched
 from ckptmgr.objects.homes import homes_of
-from ckptmgr.objects.inner_optimizers import left_out_warnings
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch, do_nothing
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.own_loads import OwnLoad, first_homes
@@ -43,6 +39,9 @@ class StatefulHandler(Handler):
         wrapped = self.stepped_optimizers()
         return OptimizerSettings(wrapped[0]) if wrapped else None
 
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {(): Watched(self.bare)}
+
     def capture(self) -> Any:
         return self.bare.state_dict()
 
@@ -63,24 +62,6 @@ class StatefulHandler(Handler):
 
     def _own_load(self) -> OwnLoad:
         return OwnLoad(self.bare, self.live_state)
-
-    def warnings(self, saved: Saved) -> list[Notice]:
-        inner = left_out_warnings(self.name, self.bare, saved.value, self.peers.is_registered)
-        return self._empty_state_warnings(saved.value) + inner
-
-    def _empty_state_warnings(self, state: object) -> list[Notice]:
-        is_empty = state is None or (isinstance(state, Mapping) and not state)
-        if not is_empty:
-            return []
-        attributes = getattr(self.bare, "__dict__", {})
-        held = [name for name, value in attributes.items() if _looks_like_state(value)]
-        if not held:
-            return []
-        text = (
-            f"{self.name} has {join_truncated(held)}, but its state_dict() is empty. Have that "
-            "return what a resume should bring back."
-        )
-        return [Notice("empty-state-dict", text)]
 
     def _require_live_shards(self) -> None:
         """Raise if the state was saved as DTensors, and no live one shows how to shard it."""
@@ -109,17 +90,10 @@ class ScalerHandler(StatefulHandler):
             registration.bare, torch.amp.GradScaler
         )
 
+    def watched(self) -> dict[KeyPath, Watched]:
+        return {}  # torch's keeps its state in other forms than its state dict has
+
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
         if isinstance(saved.value, Mapping) and not saved.value:
             return Load(do_nothing)
         return super().prepare(saved, context)
-
-    def _empty_state_warnings(self, state: object) -> list[Notice]:
-        return []
-
-
-def _looks_like_state(value: object) -> bool:
-    if isinstance(value, list | dict | set | deque):
-        return bool(value)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return is_number or isinstance(value, torch.Tensor | np.ndarray)

@@ -278,8 +278,10 @@ _REVIVERS: dict[str, Reviver] = {
     "element": lambda value, detail, live: as_element(value),
     "enum": _revive_enum,
     "frozenset": lambda value, detail, live: frozenset(value),
+    "kept": lambda value, detail, live: live,
     "keys": _revive_keys,
     "namedtuple": _revive_namedtuple,
+    "object": lambda value, detail, live: live,  # only a resume rebuilds one
     "path": lambda value, detail, live: Path(value),
     "scalar": lambda value, dtype, live: np.dtype(dtype).type(value),
     "settings": _revive_settings,

@@ -7,6 +7,7 @@ from transformers import BitsAndBytesConfig, LlamaForCausalLM
 from ckptmgr.deploy.copying import private_copy
 from tests.helpers import assert_same
 from tests.integrations.transformers.trainers import broken, llama, train, trl_trainer, unbroken
+from tests.objects.extras.runs import extras_in
 
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["whole", "lora"])
@@ -14,6 +15,9 @@ from tests.integrations.transformers.trainers import broken, llama, train, trl_t
 def test_a_run_that_crashes_ends_as_an_unmanaged_one(tmp_path, caplog, kind, adapter):
     build = partial(trl_trainer, kind, tmp_path, adapter=adapter)
     assert_same(broken(build, [3, 4])["weights"], unbroken(build())["weights"])
+    paths = list(tmp_path.glob("checkpoint-*.pth"))
+    assert paths
+    assert [extra for path in paths for extra in extras_in(path)] == []
     assert [record.message for record in caplog.records if record.name == "ckptmgr"] == []
 
 

@@ -40,7 +40,7 @@ soak: $(READY) $(VENV)/has-soak minio  ## Run the trials at full length, and on 
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/objects -k all_of_pytorch_optimizer --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deepspeed --timeout=3600 -q
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/integrations/transformers tests/integrations/test_examples.py --timeout=3600 -q
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/data tests/integrations --timeout=3600 -q
 
 lint: $(READY)  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

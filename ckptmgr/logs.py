@@ -29,11 +29,16 @@ class OnlyOnce:
 
     def __init__(self) -> None:
         self._logged: set[Notice] = set()
+        self._muted: set[str] = set()
+
+    def mute(self, code: str) -> None:
+        """Log no warning with this code."""
+        self._muted.add(code)
 
     def warn(self, notices: Iterable[Notice]) -> None:
         """Log those of some warnings that are new."""
         for notice in notices:
-            if notice not in self._logged:
+            if notice not in self._logged and notice.code not in self._muted:
                 self._logged.add(notice)
                 warn(*notice)
 

@@ -156,6 +156,11 @@ class ElasticLoader:
         return torch.randperm(len(self.dataset), generator=generator, device="cpu")
 
 
+def steps_left(loader: ElasticLoader) -> int:
+    """Return how many batches the next `for` loop over it gives."""
+    return len(loader._starts(loader._position))
+
+
 class _RestOfEpoch(NamedTuple):
     order: torch.Tensor
     starts: range

@@ -82,7 +82,7 @@ def _weights_by_sample(
 
 def _searched(found: Found) -> Members:
     value = found.value
-    if isinstance(value, nn.Module):
+    if issubclass(type(value), nn.Module):  # a weak proxy only claims to be one
         return named_tensors(value)
     if callable(value) or isinstance(value, torch.utils.data.Dataset):
         return ()

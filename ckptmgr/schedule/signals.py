@@ -37,7 +37,7 @@ class StopSignals:
             return
         if threading.current_thread() is not threading.main_thread():
             raise CheckpointError("Only the main thread can build a manager with stop_signals.")
-        if any(child.daemon for child in multiprocessing.active_children()):
+        if not _listeners and any(child.daemon for child in multiprocessing.active_children()):
             warn(
                 "workers-started-early",
                 "Worker processes are running already, and a stop signal may kill them and with "

@@ -11,27 +11,22 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckptmgr.errors import CheckpointError, MismatchError, join_truncated
+from ckptmgr.errors import CheckpointError
 from ckptmgr.files import Saving
-from ckptmgr.formats import open_checkpoint
 from ckptmgr.index.entries import Role
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.integrations.lightning.hooking import Method, Trainer
+from ckptmgr.integrations.lightning.own_files import read_own_file
 from ckptmgr.integrations.lightning.s3_reading import reading_with, stand_in_for_s3fs
 from ckptmgr.integrations.lightning.writes import WriteQueue
 from ckptmgr.logs import warn
 from ckptmgr.objects.module_tree import named_parameters
-from ckptmgr.serialization.lazy import read
-from ckptmgr.serialization.walk import Unknown, find
 from ckptmgr.storage import Location, open_parent, protocol_of
 
 # Lightning comes under two names, each with classes of its own.
 _PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_UNUSED_BY_A_RESUME = ("hyper_parameters", "hparams_type")
 _WEIGHTS = ("state_dict", "current_model_state")  # the second comes with weight averaging
 
-Trainer = Any
-"""From either package."""
-Method = Callable[..., Any]
 Arguments = Mapping[str, Any]
 Around = Callable[["CheckpointIO", Trainer, Arguments], AbstractContextManager[None]]
 
@@ -107,16 +102,7 @@ class CheckpointIO:
     ) -> dict[str, Any]:
         """Read a checkpoint to the CPU. Only `weights_only=False` runs code that it names."""
         self._queue.wait()
-        options = self._settings.storage_options
-        with open_checkpoint(path, options, trust=weights_only is False) as source:
-            data = dict(read(source.tree))
-        needed = [value for key, value in data.items() if not key.endswith(_UNUSED_BY_A_RESUME)]
-        if names := sorted({unknown.name for unknown in find(needed, Unknown)}):
-            raise MismatchError(
-                f"{source.location} needs {join_truncated(names)}, and ckptmgr runs no code that a "
-                "file names. If you trust the file, pass weights_only=False to the Trainer's call."
-            )
-        return data
+        return read_own_file(path, self._settings.storage_options, trust=weights_only is False)
 
     def remove_checkpoint(self, path: Location) -> None:
         """Delete a checkpoint, once the saves before it have succeeded."""

@@ -231,6 +231,15 @@ def test_each_tensor_returns_to_the_kind_of_device_that_it_was_saved_from(
     assert set(places(without_a_device())) == {"cpu"}
 
 
+def test_a_file_from_torch_save_says_where_its_tensors_were(tmp_path, device):
+    state = {"mean": torch.rand(3, device=device), "counts": torch.rand(3)}
+    torch.save({"loss_balancer": state, "epoch": 0}, tmp_path / "checkpoint-0.pth")
+    balancer = Holder()
+    CheckpointManager(tmp_path, loss_balancer=balancer).resume()
+    assert_same(balancer.state, state)
+    assert places(balancer.state) == [device, "cpu"]
+
+
 def test_a_live_tensors_device_wins_and_state_follows_its_parameter(tmp_path, device):
     def build(where):
         model = nn.Linear(2, 2, device=where)

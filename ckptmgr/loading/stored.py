@@ -122,6 +122,7 @@ def number_tensors(tree: object) -> tuple[Any, StoredTensors]:
             numbered[key] = _Numbered(
                 tensor.shape, tensor.dtype, nowhere, len(stored), True, tensor.stride, tensor.wrap
             )
+            numbered[key].saved_from = tensor.saved_from
             stored.append(tensor)
         return numbered[key]
 

@@ -42,10 +42,12 @@ def host_paths(value: object) -> list[KeyPath]:
 
 def with_home(saved: Saved, own: torch.device | None) -> Saved:
     """Add which of this machine's devices stands for the saved one. This rank trains on `own`."""
-    kind = saved.metadata.get("device")
-    if kind is None:
+    metadata = saved.metadata
+    if "types" not in metadata and devices.exist():  # another tool has written it
+        metadata = metadata | _where_torch_saved(saved.value)
+    if "device" not in metadata:
         return saved
-    return Saved(saved.value, {**saved.metadata, "home": own or devices.own_of_kind(kind)})
+    return Saved(saved.value, {**metadata, "home": own or devices.own_of_kind(metadata["device"])})
 
 
 def homes_of(saved: Saved) -> HomeOf:
@@ -70,6 +72,15 @@ def like_live(tensor: torch.Tensor | LazyTensor, live: object) -> torch.device |
     if isinstance(live, torch.Tensor) and not live.is_meta:
         return live.device
     return None
+
+
+def _where_torch_saved(value: object) -> ObjectMetadata:
+    """Return `where_saved` for a value in a file from `torch.save`, which notes each device."""
+    found = leaves(value, LazyTensor)
+    kind = next((tensor.saved_from for _, tensor in found if tensor.saved_from), None)
+    if kind is None:
+        return {}
+    return {"device": kind, "on_host": [path for path, tensor in found if not tensor.saved_from]}
 
 
 def _is_on_host(tensor: torch.Tensor) -> bool:

@@ -42,9 +42,11 @@ class LazyBuilders:
         self.records: dict[str, LazyTensor] = {}
         """The storages that the pickle has named."""
 
-    def storage(self, record: str, dtype: torch.dtype, length: int) -> LazyTensor:
-        """Return a whole record, as `length` elements."""
+    def storage(self, record: str, dtype: torch.dtype, length: int, device: object) -> LazyTensor:
+        """Return a whole record, as `length` elements that were on a device such as `cuda:0`."""
         storage = LazyTensor((length,), dtype, self._reader, record, False)
+        if isinstance(device, str) and device != "cpu":
+            storage.saved_from = device.partition(":")[0]
         self.records.setdefault(record, storage)
         return storage
 
@@ -108,6 +110,7 @@ class LazyBuilders:
         if not isinstance(storage, LazyTensor):
             return storage
         tensor = LazyTensor(size, dtype or storage.dtype, self._reader, None)
+        tensor.saved_from = storage.saved_from
         if flags or type(storage.address) is not str or tensor.nbytes > storage.nbytes:
             arguments = storage, tensor.dtype, offset, size, stride, requires_grad, flags
             return self._made_by(Recipe(rebuilding.dense, arguments), tensor.shape, tensor.dtype)

@@ -25,10 +25,12 @@ class LazyTensor:
         stride: Its strides, unless it is row-major.
         wrap: A function that makes it a parameter or sets `requires_grad`, if the file says so.
         base: The memory that it is a view of, if it shares that or is not row-major.
+        saved_from: The kind of accelerator that `torch.save` has recorded for it, if any.
     """
 
     __slots__ = (
-        "address", "base", "dtype", "is_dense", "nbytes", "reader", "shape", "stride", "wrap",
+        "address", "base", "dtype", "is_dense", "nbytes", "reader", "saved_from", "shape", "stride",
+        "wrap",
     )  # fmt: skip
 
     def __init__(
@@ -41,6 +43,7 @@ class LazyTensor:
         stride: tuple[int, ...] | None = None,
         wrap: Callable[[torch.Tensor], torch.Tensor] | None = None,
         base: "Base | None" = None,
+        saved_from: str | None = None,
     ) -> None:
         if type(shape) is not tuple:
             if not isinstance(shape, list | tuple):
@@ -54,10 +57,13 @@ class LazyTensor:
         self.stride = stride
         self.wrap = wrap
         self.base = base
+        self.saved_from = saved_from
 
     def at(self, reader: "TensorReader", address: object) -> "LazyTensor":
         """Return the same tensor, to be read by another reader, without its `base`."""
-        return LazyTensor(self.shape, self.dtype, reader, address, True, self.stride, self.wrap)
+        tensor = LazyTensor(self.shape, self.dtype, reader, address, True, self.stride, self.wrap)
+        tensor.saved_from = self.saved_from
+        return tensor
 
     def slabs(self, address_of: Callable[[int], object]) -> list["StoredChunk"]:
         """Cut a row-major tensor into chunks. `address_of` turns a byte offset into an address."""
@@ -74,7 +80,7 @@ class LazyTensor:
 
     def __reduce__(self) -> tuple[object, ...]:
         values = self.reader, self.address, self.is_dense, self.stride, self.wrap, self.base
-        return type(self), (tuple(self.shape), self.dtype, *values)
+        return type(self), (tuple(self.shape), self.dtype, *values, self.saved_from)
 
     def __setstate__(self, state: object) -> NoReturn:
         raise TypeError("a pickle may not alter a tensor")

@@ -110,7 +110,7 @@ class _Resolving(pickle.Unpickler):
     """Resolves the references to storages that `torch.save` leaves in a pickle."""
 
     def __init__(
-        self, data: bytes | memoryview, storage: Callable[[str, torch.dtype, int], object]
+        self, data: bytes | memoryview, storage: Callable[[str, torch.dtype, int, object], object]
     ) -> None:
         # Python 2 wrote bytes as text, and numpy's come through unharmed this way.
         super().__init__(io.BytesIO(data), encoding="utf-8", errors="surrogateescape")
@@ -119,10 +119,10 @@ class _Resolving(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> object:
         if pid[0] == "module":  # before torch 1.6, a module's class came with its source
             return pid[1]
-        _, dtype, key, _, length, *view = pid
+        _, dtype, key, device, length, *view = pid
         if not isinstance(key, str) or any(view):
             raise ValueError("a storage has no name of its own")
-        return self._storage(f"data/{key}", dtype, length)
+        return self._storage(f"data/{key}", dtype, length, device)
 
 
 class _Unpickler(_Resolving):
@@ -147,7 +147,11 @@ class _Unpickler(_Resolving):
 class _TrustingUnpickler(_Resolving):
     def __init__(self, records: Mapping[str, memoryview]) -> None:
         storages = Storages(records)
-        super().__init__(records[PICKLE], lambda *reference: storages.get(*reference).typed())
+
+        def storage(record: str, dtype: torch.dtype, length: int, device: object) -> object:
+            return storages.get(record, dtype, length).typed()
+
+        super().__init__(records[PICKLE], storage)
 
     def find_class(self, module: str, name: str) -> object:
         return _STORAGE_DTYPES.get(f"{module}.{name}") or super().find_class(module, name)

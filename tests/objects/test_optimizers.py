@@ -66,7 +66,17 @@ def assert_resumes_exactly(directory, make_optimizer, make_scheduler=lambda opti
     assert_same(run("broken", 1, 7), unbroken)
 
 
-@pytest.mark.parametrize("kind", subclasses(optim, optim.Optimizer))
+NOT_ON_A_DEVICE = {
+    optim.LBFGS: pytest.mark.host_only("it takes a minute there"),
+    optim.SparseAdam: pytest.mark.host_only("the second device has no sparse tensors"),
+}
+OPTIMIZERS = [
+    pytest.param(kind, marks=NOT_ON_A_DEVICE.get(kind, ()))
+    for kind in subclasses(optim, optim.Optimizer)
+]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_every_stock_optimizer(tmp_path, caplog, kind):
     assert_resumes_exactly(tmp_path, kind)
     assert not caplog.text

@@ -152,7 +152,7 @@ def bits(tensor):
     if tensor.layout is not torch.strided:
         return bits(tensor.to_dense())
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat) if flat.stride() != (1,) else flat
+    flat = flat.new_empty(flat.shape).copy_(flat) if flat.stride() != (1,) else flat
     return flat.view(torch.uint8).clone().numpy().tobytes()
 
 

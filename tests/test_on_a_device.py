@@ -255,6 +255,20 @@ def test_a_live_tensors_device_wins_and_state_follows_its_parameter(tmp_path, de
         assert places(resumed["optimizer"].state[resumed["model"].bias]) == ["cpu", second, second]
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_step_count_goes_where_the_scripts_options_want_it(tmp_path, device, is_fused):
+    def build(fused):
+        model = nn.Linear(2, 2, device=device)
+        return {"model": model, "optimizer": optim.Adam(model.parameters(), fused=fused)}
+
+    saved, resumed = build(not is_fused), build(is_fused)
+    take_step(**saved)
+    CheckpointManager(tmp_path, **saved).save(0)
+    CheckpointManager(tmp_path, **resumed).resume()
+    step = resumed["optimizer"].state[resumed["model"].bias]["step"]
+    assert step.device.type == (device if is_fused else "cpu")
+
+
 class OwnLoad(optim.AdamW):
     def load_state_dict(self, state):
         super().load_state_dict(state)

@@ -43,11 +43,6 @@ def keys_on_host(optimizer: Optimizer) -> list[str] | None:
     return sorted(on_host - on_device)
 
 
-def has_stock_step(optimizer: Optimizer) -> bool:
-    """Tell whether an optimizer's state is that of one of torch's own."""
-    return type(optimizer).step.__module__.startswith("torch.optim.")
-
-
 def load_optimizer(
     optimizer: Optimizer,
     state_dict: Mapping[str, Any],
@@ -73,9 +68,7 @@ def load_optimizer(
     with groups_kept(optimizer):
         optimizer.load_state_dict(given)
 
-    staying = set(on_host or ())
-    if on_host is None or has_stock_step(optimizer):  # then it is torch's to place
-        staying.add("step")
+    staying = {"step"} if on_host is None else on_host
     all_loaded = state_of(optimizer)
     for key, parameter, keeps in members:
         loaded = all_loaded.get(parameter)

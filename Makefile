@@ -7,11 +7,20 @@ READY := $(VENV)/ready
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PRECIOUS: $(VENV)/has-%
-.PHONY: test test-torch test-oldest test-newest demo bench gpu-check soak lint wheel-check minio clean
+.PHONY: test test-device test-torch test-oldest test-newest demo bench gpu-check soak lint wheel-check minio clean
 
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
 	@$(BIN)/python -m compileall -q ckptmgr  # once, and not in each process that a test starts
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-device)
+
+# The device changes torch for good, so these need processes of their own. `soak` runs more on it.
+DEVICE_TESTS := tests/test_on_a_device.py \
+	$(patsubst %,tests/objects/test_%.py,modules optimizers averages containers objects own_loads) \
+	tests/ranks/test_differing.py::test_a_run_goes_on_bit_for_bit_on_a_device
+
+test-device: $(READY)  ## Run the state tests on a second type of device, which needs no GPU
+	$(BIN)/python -m pytest --device=second --numprocesses=auto --maxprocesses=2 $(DEVICE_TESTS) $(ARGS)
 
 test-torch: test-oldest test-newest  ## Run the tests on the oldest and the newest torch
 
@@ -38,6 +47,7 @@ soak: $(READY) $(VENV)/has-soak minio  ## Run the trials at full length, and on 
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/storage/test_contract.py tests/storage/test_generic.py -q
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/objects -k all_of_pytorch_optimizer --timeout=3600 -q -s
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest --device=second tests/objects tests/ranks tests/loading/test_growth.py --timeout=3600 -q
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deepspeed --timeout=3600 -q
 	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/data tests/integrations --timeout=3600 -q

@@ -16,8 +16,13 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from benchmarks.measure import evict, fsync
 from ckptmgr import CheckpointManager
 
-COPY, OURS, DCP = "one pinned copy", "ckptmgr, background save", "DCP, async_save"
-SAVE, RESUME, LOAD = "torch.save and fsync", "ckptmgr, verified resume", "torch.load"
+COPY = "one pinned copy"
+OURS = "ckptmgr, background save"
+DCP = "DCP, async_save"
+SAVE = "torch.save and fsync"
+RESUME = "ckptmgr, verified resume"
+LOAD = "torch.load"
+FROZEN = "ckptmgr, a save that leaves it all out as frozen"
 
 
 class CachedWriter(dcp.FileSystemWriter):
@@ -37,14 +42,17 @@ def mixed_sizes(size, count, device):
 
 def measure(model, device, root, repeats):
     """Return each task's seconds, and the most device memory that it added."""
-    is_cuda, seconds, extra = device.type == "cuda", defaultdict(list), defaultdict(int)
+    is_cuda = device.type == "cuda"
+    seconds = defaultdict(list)
+    extra = defaultdict(int)
 
     @contextmanager
     def timing(name):
         if is_cuda:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-        before, started = torch.cuda.memory_allocated() if is_cuda else 0, time.perf_counter()
+            before = torch.cuda.memory_allocated()
+        started = time.perf_counter()
         yield
         if is_cuda:
             torch.cuda.synchronize()
@@ -76,6 +84,11 @@ def measure(model, device, root, repeats):
             manager.resume(0)
         with timing(LOAD):
             model.load_state_dict(torch.load(root / "plain", map_location="cpu"))
+    model.requires_grad_(False)
+    with CheckpointManager(root / "frozen", model=model, skip_frozen=True) as manager:
+        for number in range(repeats + 1):
+            with timing(FROZEN):
+                manager.save(number)
     # The first round is each contender's warm-up.
     return {name: statistics.median(each[1:]) for name, each in seconds.items()}, extra
 

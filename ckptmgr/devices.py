@@ -108,10 +108,9 @@ def is_accelerator(device: torch.device) -> bool:
 
 def holding(tensors: Iterable[torch.Tensor]) -> torch.device | None:
     """Return the first accelerator that holds any of some tensors."""
-    for tensor in tensors if exist() else ():
-        if is_on_a_device(tensor):
-            return tensor.device
-    return None
+    if not exist():
+        return None
+    return next((tensor.device for tensor in tensors if is_on_a_device(tensor)), None)
 
 
 def current() -> torch.device | None:

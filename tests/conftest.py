@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests import second_device
-from tests.helpers import seed_all
+from tests.helpers import one_read, seed_all
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -66,8 +66,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_for_the_host(item):
+    if item.get_closest_marker("host_only"):
+        return True
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return parameters.get("either_read") == "direct" or item.get_closest_marker("host_only")
+    # A device always reads by a plan, so the two forms of a test would be the same.
+    return parameters.get("either_read") == "direct" and one_read.mark not in item.own_markers
 
 
 def pytest_report_header():

@@ -1,4 +1,4 @@
-"""A stand-in for a GPU, whose copies land only when they are waited for."""
+"""A stand-in for CUDA's queue, whose copies land only when they are waited for."""
 
 import inspect
 import threading
@@ -19,15 +19,19 @@ class FakeDevice(devices.Backend):
 
     def __init__(self, tensors, deaf_to=None, has_queue=True):
         self._storages = {each.data_ptr(): each for each in map(_storage, tensors)}
-        self._deaf_to, self._has_queue = deaf_to, has_queue
-        self._queue, self._landed, self._lock = [], 0, threading.Lock()
+        self._deaf_to = deaf_to
+        self._has_queue = has_queue
+        self._queue = []
+        self._landed = 0
+        self._lock = threading.Lock()
         self.side_stream = []
         """Functions that run only when the whole device is waited for."""
         self.counts = Counter()
 
     @contextmanager
     def installed(self):
-        real, devices.backend = devices.backend, self
+        real = devices.backend
+        devices.backend = self
         try:
             yield self
         finally:

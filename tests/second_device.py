@@ -242,7 +242,9 @@ def _tensor_arguments(operation, args, kwargs):
     """Yield the name and value of each, and whether the operation writes to it."""
     for position, name, is_written in _tensor_parameters(operation):
         given = args[position] if position < len(args) else kwargs.get(name)
-        for value in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(given, list | tuple):
+            given = [given]
+        for value in given:
             yield name, value, is_written
 
 

@@ -43,6 +43,11 @@ def keys_on_host(optimizer: Optimizer) -> list[str] | None:
     return sorted(on_host - on_device)
 
 
+def has_stock_step(optimizer: Optimizer) -> bool:
+    """Tell whether an optimizer's state is that of one of torch's own."""
+    return type(optimizer).step.__module__.startswith("torch.optim.")
+
+
 def load_optimizer(
     optimizer: Optimizer,
     state_dict: Mapping[str, Any],
@@ -137,7 +142,9 @@ def _state_memory(owner: object) -> set[object]:
     optimizers = optimizers_in(owner)
     states = [state for each in optimizers for state in state_of(each).values()]
     memory = {memory_of(tensor) for tensor in find(states, torch.Tensor) if not tensor.is_meta}
-    for optimizer in optimizers if memory else ():
+    if not memory:
+        return memory
+    for optimizer in optimizers:
         for group in getattr(optimizer, "param_groups", ()):
             memory.difference_update(map(memory_of, group["params"]))
     return memory

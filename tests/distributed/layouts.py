@@ -173,4 +173,4 @@ def by_name(checkpoint):
 
 
 def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)

@@ -6,6 +6,7 @@ from collections import deque, namedtuple
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,13 +40,21 @@ def address(values):
     return values.ctypes.data if isinstance(values, np.ndarray) else values.data_ptr()
 
 
+def over_the_same_addresses(tensor):
+    """Return an array that must not be read, since the tensor may be on a device."""
+    interface = {"version": 3, "typestr": f"|V{tensor.itemsize}", "shape": tuple(tensor.shape)}
+    interface["strides"] = tuple(step * tensor.itemsize for step in tensor.stride())
+    interface["data"] = tensor.data_ptr(), True
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 def sharing(tree):
     """Return each place with the first that has the same object, or memory that overlaps."""
     first, spans, found = {}, [], []
 
     def visit(value, path):
         if isinstance(value, np.ndarray | torch.Tensor):
-            array = np.asarray(value.detach() if torch.is_tensor(value) else value)
+            array = over_the_same_addresses(value) if torch.is_tensor(value) else value
             for other_path, other in spans:
                 if np.shares_memory(array, other):
                     found.append((path, other_path, address(array) - address(other)))

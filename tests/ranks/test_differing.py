@@ -167,6 +167,7 @@ def resume_twice(rank, builds, root, policies):
         said.clear()
 
 
+@pytest.mark.host_only("FSDP cannot run on the second device")
 @pytest.mark.parametrize("async_save", [False, True])
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_run_goes_on_bit_for_bit_in_every_mode(tmp_path, build, async_save):
@@ -174,11 +175,21 @@ def test_a_run_goes_on_bit_for_bit_in_every_mode(tmp_path, build, async_save):
     launch(resume_twice, [build], tmp_path, [m | {"async_save": async_save} for m in modes])
 
 
+@pytest.mark.skipif(torch.get_default_device().type == "cpu", reason="runs under --device")
+@pytest.mark.parametrize(
+    "build", [real_muon, post_local_sgd, sliced_momentum, stages_with_master_weights]
+)
+def test_a_run_goes_on_bit_for_bit_on_a_device(tmp_path, build):
+    launch(resume_twice, [build], tmp_path, [{"async_save": True}])
+
+
+@pytest.mark.host_only("the store makes no difference to a device")
 def test_a_run_goes_on_bit_for_bit_on_s3(s3):
     policies = [m | {"async_save": True, "storage_options": s3.options} for m in MODES.values()]
     launch(resume_twice, [real_muon, post_local_sgd], s3.url, policies)
 
 
+@pytest.mark.host_only("FSDP cannot run on the second device")
 def test_sharded_groups_that_train_apart_each_get_their_own_shards_back(tmp_path):
     launch(resume_twice, [groups_that_train_apart], tmp_path, [*MODES.values()], size=4)
 
@@ -243,6 +254,7 @@ def save_each(rank, root):
     CheckpointManager(root / "copies", model=model, state={"copies": copies}).save(0)
 
 
+@pytest.mark.host_only("FSDP cannot run on the second device")
 def test_on_other_ranks_a_whole_value_warns_and_a_slice_raises(tmp_path, caplog):
     launch(save_each, tmp_path)
     model = layers(3)
@@ -276,6 +288,7 @@ def own_values(rank, folders):
     return [box["own"].unique().item() for box in boxes]
 
 
+@pytest.mark.host_only("its bound on the size leaves no room for a device's random streams")
 def test_the_commands_cover_each_ranks_values(tmp_path):
     def command(*words):
         return CliRunner().invoke(main, [str(word) for word in words])

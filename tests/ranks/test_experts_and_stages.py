@@ -102,6 +102,7 @@ def ignored_by_fsdp(rank, root):
     assert_equal(loaded.state_dict(), saved.state_dict())
 
 
+@pytest.mark.host_only("FSDP cannot run on the second device")
 def test_what_fsdp_is_told_to_ignore_stays_with_its_rank(tmp_path):
     launch(ignored_by_fsdp, tmp_path)
 

@@ -36,7 +36,7 @@ from ckptmgr.objects.optimizer_groups import (
     saved_positions,
     without_parameters_state,
 )
-from ckptmgr.objects.optimizer_loads import keys_on_host, load_optimizer
+from ckptmgr.objects.optimizer_loads import has_stock_step, keys_on_host, load_optimizer
 from ckptmgr.objects.optimizer_state import ParameterState, check_shapes
 from ckptmgr.objects.own_loads import OwnLoad
 from ckptmgr.objects.saved_values import (
@@ -224,7 +224,7 @@ class OptimizerHandler(Handler):
         value = revive(self._placed(saved), saved.metadata.get("types", []))
         dtypes = saved.metadata.get("dtypes")
         # Any other optimizer may keep state of any shape under torch's names.
-        is_stock = type(self._local).step.__module__.startswith("torch.optim.")
+        is_stock = has_stock_step(self._local)
         states = []
         for index, (members, positions) in enumerate(matched_groups):
             group = value["param_groups"][index]

@@ -77,6 +77,60 @@ def test_a_format_2_checkpoint_gives_each_rank_its_own_expert():
     assert launch(resume_experts) == [(4, [[0, 0]], [[1, 1]]), (4, [[9, 9]], [[2, 2]])]
 
 
+class Counting(torch.nn.Module):
+    """Has a frozen weight, and values that its state dict leaves out."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = torch.nn.Parameter(torch.arange(4.0), requires_grad=False)
+        self.weight = torch.nn.Parameter(torch.zeros(2))
+        self.bias = torch.nn.Parameter(torch.zeros(1))
+        self.register_buffer("mean", torch.zeros(2), persistent=False)
+        self.generator = torch.Generator().manual_seed(1)
+        self.calls = 0
+
+
+def format_3_job(lr=0.5):
+    model = Counting()
+    optimizer = torch.optim.SGD([model.weight, model.bias], lr=lr, momentum=0.5)
+    loader = torch.utils.data.DataLoader(range(6), shuffle=True)
+    return {"model": model, "optimizer": optimizer, "state": {"box": {}, "loader": loader}}
+
+
+def resume_format_3(rank):
+    job = format_3_job(lr=0.25)
+    manager = ckptmgr.CheckpointManager(GOLDEN / "format-3", **job)
+    assert manager.resume() == 4
+    assert job["optimizer"].param_groups[0]["lr"] == 0.25  # the file knows that 0.5 was built
+    model = job["model"]
+    assert model.weight.tolist() == [-0.5, -1]
+    assert model.weight.grad.tolist() == [3, 4]
+    assert model.mean.tolist() == [5, 6]
+    assert model.generator.initial_seed() == 7
+    box = job["state"]["box"]
+    assert box["bytes"] == b"\xff" * 3
+    assert box["array"].tolist() == [0, 1, 2]
+    assert np.shares_memory(box["array"], box["view"])
+    assert [batch.item() for batch in job["state"]["loader"]] == box["batches_left"]
+    has_momentum = model.bias in job["optimizer"].state
+    return model.calls, box["own"].tolist(), has_momentum
+
+
+@pytest.mark.processes
+def test_a_format_3_checkpoint_gives_each_rank_what_it_had():
+    assert launch(resume_format_3) == [(10, [0, 0], False), (11, [1, 1], True)]
+
+
+def test_a_format_3_checkpoint_resumes_on_one_rank_and_knows_its_frozen_base():
+    job = format_3_job()
+    manager = ckptmgr.CheckpointManager(GOLDEN / "format-3", **job)
+    manager.resume(3)
+    assert job["optimizer"].state[job["model"].bias]["momentum_buffer"].tolist() == [8]
+    job["model"].base.data[2] += 1
+    with pytest.raises(ckptmgr.MismatchError, match="another base model"):
+        manager.resume(3)
+
+
 @pytest.mark.parametrize("number", [0, 1], ids=["True", "all"])
 def test_the_hashes_of_a_frozen_base_still_verify(number):
     model = torch.nn.Linear(3, 2)

@@ -1,6 +1,7 @@
 """Numpy arrays and bytes as tensors over the same memory, so that they take the tensors' path."""
 
 from collections.abc import Callable, Mapping
+from types import EllipsisType
 from typing import Any, Self
 
 import numpy as np
@@ -56,7 +57,8 @@ def have_same_bits(first: Array, second: Array) -> bool:
     if first.dtype != second.dtype:
         return False
     for offsets, sizes in Box.whole(first.shape).slabs(first.itemsize):
-        slab = (*(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True)), ...)
+        slices = [slice(at, at + size) for at, size in zip(offsets, sizes, strict=True)]
+        slab: tuple[slice | EllipsisType, ...] = (*slices, ...)
         if first[slab].tobytes() != second[slab].tobytes():
             return False
     return True

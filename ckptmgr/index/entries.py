@@ -1,5 +1,6 @@
 """The `TensorIndex`: what a rank has of each tensor that is to be stored."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -52,6 +53,6 @@ Tensors = dict[TensorEntry, torch.Tensor]
 """Each entry's live values."""
 
 
-def index_of(tensors: Tensors, rank: int) -> TensorIndex:
+def index_of(tensors: Mapping[TensorEntry, torch.Tensor], rank: int) -> TensorIndex:
     """Return what a rank holds of its own tensors."""
     return {entry: part_of(tensor, rank) for entry, tensor in tensors.items()}

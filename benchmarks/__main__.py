@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     bounds,
+    chart,
     cluster,
     extras,
     hosts,
@@ -59,4 +60,4 @@ for section in args.sections or SECTIONS:
         SECTIONS[section](results, Path(root).resolve(), args.repeats)
     (args.directory / "results.md").write_text(report.markdown(results) + "\n")
 print(report.markdown(results))
-report.chart(results, args.directory / "results.png")
+chart.draw(results, args.directory / "results.png")

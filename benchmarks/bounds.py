@@ -20,7 +20,8 @@ from ckptmgr.distributed import Coordinator
 from tests.distributed.launch import MODES, launch
 
 IDLE_RANK = "Load of 2 GB, on a rank that does not read"
-LIMITED, INTS = "Resume of 2 GB with room for 0.3 GB more", "Resume of a million ints"
+LIMITED = "Resume of 2 GB with room for 0.3 GB more"
+INTS = "Resume of a million ints"
 SOURCES = ("resume", "init_from under FSDP2", "torch.save's file under FSDP2")
 
 BUFFER_BYTES = 500_000_000
@@ -32,7 +33,8 @@ TRANSITIONS = (10_000, 100_000)
 
 
 def load_without_reading(rank, root, source):
-    results, resuming = Results(), []
+    results = Results()
+    resuming = []
     if source == "resume":
         manager = workloads.gpt2().manager(root / "run")
     else:
@@ -48,7 +50,8 @@ def load_without_reading(rank, root, source):
 
 
 def load_under_a_limit(rank, root):
-    results, manager = Results(), workloads.gpt2().manager(root / "run")
+    results = Results()
+    manager = workloads.gpt2().manager(root / "run")
     limit = memory("VmData") + 300_000_000
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     with results.timing(LIMITED, OURS):
@@ -68,7 +71,9 @@ def memory_bounds(results, root, repeats):
 
 
 def count_rounds(rank, root):
-    results, names, phase = Results(), [], Coordinator.phase
+    results = Results()
+    names = []
+    phase = Coordinator.phase
     Coordinator.phase = lambda *given, **more: (names.append(given[1]), phase(*given, **more))[1]
     model = fully_shard(torch.nn.Linear(200, 200), mesh=init_device_mesh("cpu", (2,)))
     for mode, policy in MODES.items():

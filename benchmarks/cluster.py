@@ -31,8 +31,11 @@ LINK_BYTES_PER_S = 25e6
 REGION = "us-east-1"
 RANKS = (1, 2, 4)
 LAYOUTS = ("DDP", "FSDP2")
-ALL, MAIN, SHARDS = 'ckptmgr, write_on="all"', "ckptmgr, the default", "ckptmgr, sharded=True"
-DCP, UPLOAD = "DCP", "rank 0's torch.save"
+ALL = 'ckptmgr, write_on="all"'
+MAIN = "ckptmgr, the default"
+SHARDS = "ckptmgr, sharded=True"
+DCP = "DCP"
+UPLOAD = "rank 0's torch.save"
 SNAPSHOT = "Background save"
 
 
@@ -124,7 +127,9 @@ def build(layout):
 
 def on_rank(rank, links, server, environment, layout, repeats):
     os.environ.update(environment)
-    (endpoint, received), state, results = links[rank], build(layout), Results()
+    (endpoint, received) = links[rank]
+    state = build(layout)
+    results = Results()
     size = dist.get_world_size()
     results.add("sizes", "cluster", bytes=state.size)
 
@@ -157,7 +162,9 @@ def on_rank(rank, links, server, environment, layout, repeats):
             contender.load()
         assert probe.equal(expected), f"{name} did not load"
         clear()
-    for name, policy in ((ALL, {"write_on": "all"}), (MAIN, {})) if size == RANKS[-1] else ():
+    if size != RANKS[-1]:
+        return results.plain()
+    for name, policy in ((ALL, {"write_on": "all"}), (MAIN, {})):
         manager = remote.manager(state, server, async_save=True, **policy)
         with timing(SNAPSHOT, name):
             manager.save(0)

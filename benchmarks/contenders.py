@@ -15,8 +15,11 @@ from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
 from benchmarks.measure import fsync
 
-OURS, RAW, COPY = "ckptmgr", "limit: raw direct I/O", "limit: one memory copy"
-CHUNK, THREADS = 8 << 20, 8
+OURS = "ckptmgr"
+RAW = "limit: raw direct I/O"
+COPY = "limit: one memory copy"
+CHUNK = 8 << 20
+THREADS = 8
 
 
 def fill(state, loaded):
@@ -97,7 +100,8 @@ class OursInBackground:
         self.count = self.finished = 0
         self.manager = state.manager(folder, async_save=True, keep={"last": 1}, on_stats=self.note)
         self.manager.resume()
-        self.wait, self.close = self.manager.wait, self.manager.close
+        self.wait = self.manager.wait
+        self.close = self.manager.close
 
     def note(self, stats):
         self.finished += 1
@@ -112,15 +116,18 @@ class OursInBackground:
 
 class DcpInBackground:
     def __init__(self, state, folder):
-        self.state, self.folder = state, folder
+        self.state = state
+        self.folder = folder
         self.stager = DefaultStager(StagingOptions(False, False, False, False))
         self.close = self.stager.close
 
     def start(self):
-        writer, tensors = dcp_writer(self.folder), self.state.tensors()
+        writer = dcp_writer(self.folder)
+        tensors = self.state.tensors()
         future = dcp.async_save(tensors, storage_writer=writer, async_stager=self.stager)
         future = getattr(future, "upload_completion", future)
-        self.wait, self.done = future.result, future.done
+        self.wait = future.result
+        self.done = future.done
 
 
 BACKGROUND = {OURS: OursInBackground, "DCP async_save, reused stager": DcpInBackground}

@@ -24,11 +24,16 @@ from tests.hosts import can_make_hosts, hosts, launch_on, traffic
 LINK_BYTES_PER_S = 25e6
 COUNTS = (2, 4, 8)
 LAYOUTS = ("FSDP2", "DDP")
-LAYERS, WIDTH = 16, 2048
+LAYERS = 16
+WIDTH = 2048
 STATE_BYTES = LAYERS * WIDTH**2 * 4
-ALL, MAIN, SHARDS = 'ckptmgr, write_on="all"', "ckptmgr, the default", "ckptmgr, sharded=True"
+ALL = 'ckptmgr, write_on="all"'
+MAIN = "ckptmgr, the default"
+SHARDS = "ckptmgr, sharded=True"
 DCP = "DCP's async_save"
-BLOCKED, DURABLE, RESUME = "Blocked", "Durable", "Resume"
+BLOCKED = "Blocked"
+DURABLE = "Durable"
+RESUME = "Resume"
 
 
 def task(action, layout, count):
@@ -65,7 +70,8 @@ class Ours:
 
 class Dcp:
     def __init__(self, model, folder):
-        self.model, self.folder = model, folder
+        self.model = model
+        self.folder = folder
         self.group = dist.new_group(backend="gloo")
         self.stager = DefaultStager(StagingOptions(False, False, False, False))
 
@@ -101,7 +107,9 @@ def build(layout):
 
 def on_host(rank, root, layout, repeats):
     warnings.simplefilter("ignore")  # DCP's, about writing over a checkpoint
-    results, model, count = Results(), build(layout), dist.get_world_size()
+    results = Results()
+    model = build(layout)
+    count = dist.get_world_size()
     probe = [*model.parameters()][-1].detach()
     probe = probe.to_local() if layout == "FSDP2" else probe
     expected = probe.clone()
@@ -110,7 +118,8 @@ def on_host(rank, root, layout, repeats):
     @contextmanager
     def timing(action, name):
         dist.barrier()
-        before, start = traffic(), perf_counter()
+        before = traffic()
+        start = perf_counter()
         yield start
         seconds = perf_counter() - start
         moved = max(now - then for then, now in zip(before, traffic(), strict=True))
@@ -158,6 +167,8 @@ def pause_under_ddp(rank, root, repeats):
             manager.wait()
             with results.timing(STOCK_DDP, MAIN, ready=dist.barrier):
                 manager.save(number)
+    overhead = manager.checkpoints()[-1].size / state.size - 1
+    results.add(STOCK_DDP, MAIN, overhead=overhead)
     return results.plain()
 
 

@@ -89,7 +89,8 @@ def background(results, root, repeats):
 
         state.train_step()
         usual_s = statistics.median(step_s() for _ in range(5))
-        steps, start = 0, time.perf_counter()
+        steps = 0
+        start = time.perf_counter()
         saver.start()
         while not saver.done():
             state.train_step()
@@ -106,7 +107,8 @@ def hundred_saves(results, root, repeats):
     state = workloads.gpt2()
     results.add("sizes", "2 GB", bytes=state.size)
     settle()
-    before, saver = memory(), OursInBackground(state, root / "hundred")
+    before = memory()
+    saver = OursInBackground(state, root / "hundred")
     for _ in range(100):
         saver.start()
         results.add("memory over 100 saves", OURS, bytes=memory() - before)
@@ -117,7 +119,8 @@ def hundred_saves(results, root, repeats):
 def idle(results, root, repeats):
     every = Every(count=10**9, minutes=600)
     state = workloads.State(workloads.blocks(148, 64))
-    manager, steps = state.manager(root / "idle", every=every, async_save=True), count()
+    manager = state.manager(root / "idle", every=every, async_save=True)
+    steps = count()
     metrics = {"loss": torch.ones(())}
     for _ in range(repeats):
         total = timeit.timeit(

@@ -14,7 +14,8 @@ from benchmarks.remote import empty, minio
 from ckptmgr import CheckpointManager, Keep
 from tests.s3_server import BUCKET, client_for
 
-YOUNG, OLD = 200, 2000
+YOUNG = 200
+OLD = 2000
 POLICIES = {"keeping all": Keep(), "with milestones": Keep(last=3, every=2)}
 _SAVES_PER_ROUND = 10
 
@@ -40,7 +41,8 @@ def long_runs(results, root, repeats):
 
 
 def _mirrored_saves(results, root, repeats, policy, keep):
-    runs, period = {}, keep.every or 1
+    runs = {}
+    period = keep.every or 1
     for count in (YOUNG, OLD):
         settings = {"keep": keep, "mirror": root / f"{count}-mirror"}
         with _manager(root / str(count), keep=keep) as manager:
@@ -61,7 +63,8 @@ def _mirrored_saves(results, root, repeats, policy, keep):
 
 
 def _s3_requests(results, directory, count, endpoint):
-    client, options = client_for(endpoint), {"endpoint_url": endpoint}
+    client = client_for(endpoint)
+    options = {"endpoint_url": endpoint}
     for number in range(count):
         file = directory / f"checkpoint-{number}.pth"
         client.put_object(Bucket=BUCKET, Key=f"run/{file.name}", Body=file.read_bytes())
@@ -78,7 +81,8 @@ def _s3_requests(results, directory, count, endpoint):
 
 @contextmanager
 def _counting_requests():
-    requests, call = [], BaseClient._make_api_call
+    requests = []
+    call = BaseClient._make_api_call
     with patch.object(
         BaseClient, "_make_api_call", lambda *a: (requests.append(a[1]), call(*a))[1]
     ):

@@ -37,7 +37,7 @@ def warm_free_memory(size):
 
 
 def _each_file(path):
-    for file in [path, *path.rglob("*")] if path.is_dir() else [path]:
+    for file in [path, *path.rglob("*")]:
         fd = os.open(file, os.O_RDONLY)
         try:
             yield fd
@@ -81,15 +81,27 @@ class Results:
     def median(self, task, contender, quantity="seconds"):
         return statistics.median(self.samples[task][contender][quantity])
 
+    def timed(self):
+        """Return each timed task's contenders and their samples, fastest first."""
+        tasks = {}
+        for task, contenders in self.samples.items():
+            rows = [(name, found) for name, found in contenders.items() if found.get("seconds")]
+            if rows:
+                tasks[task] = sorted(rows, key=lambda row: statistics.median(row[1]["seconds"]))
+        return tasks
+
     @contextmanager
     def timing(self, task, contender, needs_bytes=0, ready=lambda: None):
         settle()
         warm_free_memory(needs_bytes)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         ready()
-        before, cpu, start = memory(), time.process_time(), time.perf_counter()
+        before = memory()
+        cpu = time.process_time()
+        start = time.perf_counter()
         yield
-        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+        seconds = time.perf_counter() - start
+        cpu = time.process_time() - cpu
         self.add(task, contender, seconds=seconds, cpu=cpu, peak=memory("VmHWM") - before)
 
 

@@ -14,7 +14,9 @@ class _Pace:
     """Holds the bytes of whoever shares it to a rate."""
 
     def __init__(self, bytes_per_s):
-        self._bytes_per_s, self._due, self._lock = bytes_per_s, 0.0, threading.Lock()
+        self._bytes_per_s = bytes_per_s
+        self._due = 0.0
+        self._lock = threading.Lock()
 
     def carry(self, count, delay_s):
         with self._lock:
@@ -29,7 +31,8 @@ def _pump(source, target, turn, delay_s, pace, counter):
     with suppress(OSError):
         while count := source.recv_into(buffer):
             # A request or a reply that begins must first get across.
-            is_first, turn[0] = turn[0] is not source, source
+            is_first = turn[0] is not source
+            turn[0] = source
             pace.carry(count, delay_s * is_first)
             target.sendall(buffer[:count])
             with counter.get_lock():
@@ -41,8 +44,10 @@ def _pump(source, target, turn, delay_s, pace, counter):
 def _serve(listener, port, delay_s, bytes_per_s, is_shared, counters):
     paces = [_Pace(bytes_per_s), _Pace(bytes_per_s)]
     while True:
-        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-        turn, paces = [None], paces if is_shared else [_Pace(bytes_per_s), _Pace(bytes_per_s)]
+        client = listener.accept()[0]
+        server = socket.create_connection(("127.0.0.1", port))
+        turn = [None]
+        paces = paces if is_shared else [_Pace(bytes_per_s), _Pace(bytes_per_s)]
         for ends, pace, counter in zip(
             [(client, server), (server, client)], paces, counters, strict=True
         ):
@@ -53,7 +58,8 @@ def _serve(listener, port, delay_s, bytes_per_s, is_shared, counters):
 
 @contextmanager
 def _running(endpoint, delay_s, bytes_per_s, is_shared):
-    counters, port = [CONTEXT.Value("q"), CONTEXT.Value("q")], int(endpoint.rpartition(":")[2])
+    counters = [CONTEXT.Value("q"), CONTEXT.Value("q")]
+    port = int(endpoint.rpartition(":")[2])
     with socket.create_server(("127.0.0.1", 0), backlog=64) as listener:
         arguments = listener, port, delay_s, bytes_per_s, is_shared, counters
         process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)

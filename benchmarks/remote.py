@@ -15,8 +15,10 @@ from benchmarks.measure import rounds
 from benchmarks.proxy import proxy
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
 
-SIGNED, UPLOAD_FILE = "ckptmgr, signed payload", "torch.save + upload_file"
-BARE, ONE = "limit: bare upload_part", "one connection"
+SIGNED = "ckptmgr, signed payload"
+UPLOAD_FILE = "torch.save + upload_file"
+BARE = "limit: bare upload_part"
+ONE = "one connection"
 UNSIGNED = {"s3": {"payload_signing_enabled": False}}
 SAMPLE_BYTES = 64 << 20
 
@@ -53,7 +55,8 @@ def bare_client(endpoint):
 
 
 def bare_upload(endpoint, size):
-    client, part = bare_client(endpoint), os.urandom(1 << 16) * (CHUNK >> 16)
+    client = bare_client(endpoint)
+    part = os.urandom(1 << 16) * (CHUNK >> 16)
     target = {"Bucket": BUCKET, "Key": "bare"}
     target["UploadId"] = client.create_multipart_upload(**target)["UploadId"]
 
@@ -67,7 +70,8 @@ def bare_upload(endpoint, size):
 
 
 def s3(results, root, repeats):
-    state, file = workloads.gpt2(), root / "staged.pth"
+    state = workloads.gpt2()
+    file = root / "staged.pth"
 
     def upload():
         torch.save(state.tensors(), file)
@@ -112,10 +116,12 @@ def s3(results, root, repeats):
 
 
 def far_s3(results, root, repeats):
-    state, sample = workloads.gpt2(), os.urandom(SAMPLE_BYTES)
+    state = workloads.gpt2()
+    sample = os.urandom(SAMPLE_BYTES)
     results.add("sizes", "2 GB", bytes=state.size)
     with minio(root) as near, proxy(near, 0.030, 20e6) as (endpoint, _):
-        client, target = bare_client(endpoint), {"Bucket": BUCKET, "Key": "sample"}
+        client = bare_client(endpoint)
+        target = {"Bucket": BUCKET, "Key": "sample"}
         for _ in range(repeats):
             with results.timing("Far S3 save", f"{ONE}, 64 MiB"):
                 client.put_object(**target, Body=sample)
@@ -134,7 +140,8 @@ def frozen(results, root, repeats):
         saver = manager(state, endpoint, keep={"last": 1})
         for number in range(repeats + 1):
             state.change()
-            before, name = sent.value, f"{OURS}, {'later saves' if number else 'first save'}"
+            before = sent.value
+            name = f"{OURS}, {'later saves' if number else 'first save'}"
             with results.timing("S3 save, 2 GB that is 99% frozen", name):
                 saver.save(number)
             results.add("S3 save, 2 GB that is 99% frozen", name, sent=sent.value - before)

@@ -20,7 +20,8 @@ class Counted:
     """Counts the calls that reach a store."""
 
     def __init__(self, store, calls):
-        self._store, self._calls = store, calls
+        self._store = store
+        self._calls = calls
 
     def __getattr__(self, name):
         self._calls.append(time.monotonic())
@@ -32,8 +33,11 @@ def coordinators(results, root, repeats):
     listener = socket.create_server(("127.0.0.1", 0), backlog=SIMULATED_RANKS)
     address = listener.getsockname()
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
-    server, calls, marks = dist.TCPStore(*address, **options), [], []
-    label, patience = Label("save(0)", "write"), Patience(lambda: 600)
+    server = dist.TCPStore(*address, **options)
+    calls = []
+    marks = []
+    label = Label("save(0)", "write")
+    patience = Patience(lambda: 600)
 
     def run(rank):
         channel = Channel(dist.TCPStore("127.0.0.1", server.port), rank, SIMULATED_RANKS)

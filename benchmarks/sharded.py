@@ -15,8 +15,11 @@ from benchmarks.measure import Results, evict, rounds, settle, warm_free_memory
 from tests.distributed.launch import launch
 
 RANKS = 2
-DCP, ONE_FILE = "DCP", "ckptmgr, one file"
-SAVE, LOAD, BLOCKED = "FSDP2 save", "FSDP2 load", "FSDP2 blocked by a background save"
+DCP = "DCP"
+ONE_FILE = "ckptmgr, one file"
+SAVE = "FSDP2 save"
+LOAD = "FSDP2 load"
+BLOCKED = "FSDP2 blocked by a background save"
 
 
 class Ours:
@@ -32,7 +35,8 @@ class Ours:
 
 class Dcp:
     def __init__(self, state, folder):
-        self.state, self.folder = state, folder
+        self.state = state
+        self.folder = folder
 
     def tensors(self):
         model, optimizer = get_state_dict(self.state.model, self.state.optimizer)
@@ -51,7 +55,8 @@ CONTENDERS = {OURS: Ours, DCP: Dcp, ONE_FILE: lambda *given: Ours(*given, sharde
 
 
 def on_rank(rank, root, repeats):
-    model, results = workloads.Gpt2(), Results()
+    model = workloads.Gpt2()
+    results = Results()
     for part in (*model.blocks, model):
         fully_shard(part, mesh=init_device_mesh("cpu", (RANKS,)))
     state = workloads.State(model, ema=False)

@@ -10,7 +10,8 @@ from benchmarks.measure import rounds
 
 OWN = "Trainer's own save"
 POLICIES = {OWN: None, OURS: {"async_save": True}}
-WHOLE, LORA = "Trainer blocked by a save", "Trainer blocked by a save, with LoRA"
+WHOLE = "Trainer blocked by a save"
+LORA = "Trainer blocked by a save, with LoRA"
 
 
 def train(results, task, name, model, folder):
@@ -30,7 +31,9 @@ def train(results, task, name, model, folder):
                 manager.wait()
 
     size = 12 * sum(p.numel() for p in model.parameters() if p.requires_grad)
-    ids, timing, policy = torch.arange(8), ExitStack(), POLICIES[name]
+    ids = torch.arange(8)
+    timing = ExitStack()
+    policy = POLICIES[name]
     arguments = TrainingArguments(
         str(folder), max_steps=2, save_steps=1, use_cpu=True, disable_tqdm=True
     )

@@ -13,7 +13,8 @@ class Gpt2(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(50257, 768), nn.Embedding(1024, 768)
+        self.tokens = nn.Embedding(50257, 768)
+        self.positions = nn.Embedding(1024, 768)
         options = {"activation": "gelu", "batch_first": True, "norm_first": True}
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(768, 12, 3072, **options) for _ in range(12)
@@ -33,7 +34,8 @@ class State:
     """A model with AdamW's moments and, unless told otherwise, an EMA."""
 
     def __init__(self, model, ema=True):
-        self.model, self.ema = model, copy.deepcopy(model) if ema else None
+        self.model = model
+        self.ema = copy.deepcopy(model) if ema else None
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.trained, lr=1e-4, fused=True)
         self.change()

@@ -31,7 +31,7 @@ class DeviceMemoryError(CheckpointError, torch.OutOfMemoryError):
     """A device has run out of memory. A script that catches either base class gets it."""
 
 
-class _Mark:
+class _QueuedWork:
     """Waits for the work that a device's current stream had when this was made."""
 
     def __init__(self, device: torch.device) -> None:
@@ -80,7 +80,7 @@ class Backend:
     def mark(self, device: torch.device) -> Wait:
         """Return a function that waits for the work queued so far. Any thread may call it."""
         if device.type == "cuda":
-            return _Mark(device)
+            return _QueuedWork(device)
         return partial(self.synchronize, device)
 
     def synchronize(self, device: torch.device) -> None:

@@ -43,10 +43,10 @@ from ckptmgr.provenance import this_launch
 from ckptmgr.ranks.stale import Originals
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.saving.assembly import Assembler
-from ckptmgr.saving.destination import Request
+from ckptmgr.saving.destination import SaveRequest
 from ckptmgr.saving.saver import Saver
 from ckptmgr.saving.staging import Staging
-from ckptmgr.schedule.ending import Progress, final_save
+from ckptmgr.schedule.ending import Ending, final_save
 from ckptmgr.schedule.schedule import Schedule
 from ckptmgr.schedule.signals import StopSignals
 from ckptmgr.schedule.stopping import Stopping
@@ -248,7 +248,7 @@ class CheckpointManager:
         self._stop_threads = weakref.finalize(self, self._schedule.stop)
         self._remove_hooks = weakref.finalize(self, self._steps.detach)
         self._resumed_from: CheckpointInfo | None = None
-        self._last_save: Request | None = None
+        self._last_save: SaveRequest | None = None
         self._closed = False
         if is_distributed() and not solo:
             self._originals.note()
@@ -300,7 +300,7 @@ class CheckpointManager:
         """
         self._require_open()
         self._stopping.note_call()
-        return self._save(Request(_check_number(n), metrics, name, mirror))
+        return self._save(SaveRequest(_check_number(n), metrics, name, mirror))
 
     def maybe_save(self, n: int, *, metrics: Mapping[str, Any] | None = None) -> bool:
         """Save if `every`, a stop signal or the deadline says so, and return whether it did.
@@ -319,7 +319,7 @@ class CheckpointManager:
         is_due = self._schedule.is_due(number, metrics)
         self._steps.note()
         if is_due:
-            self._save(Request(number, metrics))
+            self._save(SaveRequest(number, metrics))
         return is_due
 
     def resume(
@@ -483,11 +483,11 @@ class CheckpointManager:
         """Enclose a call that every rank makes, with no save in flight."""
         self._require_open()
         with self._coordinator.call(name):
-            if not self._saver.is_settled:
-                self._saver.settle()
+            if not self._saver.is_idle:
+                self._saver.wait()
             yield
 
-    def _save(self, request: Request) -> str:
+    def _save(self, request: SaveRequest) -> str:
         number, _, name, mirror = request
         stopping = self._stopping
         # A named save does not answer a stop: a requeued job would not resume it, and it may hold
@@ -505,13 +505,13 @@ class CheckpointManager:
             if stopping.is_asked():  # afterwards, so that a signal during the save counts too
                 if self._folders.mirror and not mirror:
                     self._saver.save(request._replace(mirror=True), stopping.is_pending)
-                self._saver.settle()
+                self._saver.wait()
                 stopping.complete()
         return location
 
-    def _progress(self) -> Progress:
+    def _progress(self) -> Ending:
         saved = self._tracker.position.number
-        return Progress(self._schedule.latest, self._last_save, saved, self._steps.has_moved())
+        return Ending(self._schedule.latest, self._last_save, saved, self._steps.has_moved())
 
     def _save_what_is_left(self) -> None:
         with self._call("finish()"):
@@ -523,7 +523,7 @@ class CheckpointManager:
 
     def _drain(self, call: str) -> None:
         with self._coordinator.call(call):
-            self._saver.settle()
+            self._saver.wait()
             if self._folders.mirror:
                 with self._coordinator.phase("wait for the mirror"):
                     if mirror := self._folders.fed_mirror:

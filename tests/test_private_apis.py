@@ -32,7 +32,7 @@ HOMES = {
     "schedule/signals.py": ["_set_worker_signal_handlers"],
     "devices.py": ["_host_emptyCache"],
 }
-READS_PICKLED_NAMES = {"serialization/settling.py"}
+READS_PICKLED_NAMES = {"serialization/resolving.py"}
 
 
 def names_in(path):

@@ -25,12 +25,12 @@ def _encodable(value: object) -> object:
 _Text = Annotated[str, BeforeValidator(_encodable)]
 
 
-class _Frozen(BaseModel):
+class _Immutable(BaseModel):
     # JSON has no NaN or infinity, so they are written as strings.
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
 
-class BestRule(_Frozen):
+class BestRule(_Immutable):
     """One `Keep(best=count, metric=metric, mode=mode)` of a run."""
 
     metric: str = Field(min_length=1)
@@ -38,7 +38,7 @@ class BestRule(_Frozen):
     count: int = Field(ge=1)
 
 
-class Ranking(_Frozen):
+class Ranking(_Immutable):
     """How the run ranks checkpoints, and its record score, which may outlive its checkpoint."""
 
     metric: str
@@ -68,7 +68,7 @@ class Ranking(_Frozen):
         return self.mode if metric == self.metric else self.modes.get(metric)
 
 
-class Origin(_Frozen):
+class Origin(_Immutable):
     """The outside checkpoint that a run began from: its parent."""
 
     location: _Text
@@ -81,7 +81,7 @@ class Origin(_Frozen):
     """Whether this was a warm start, and not a fork."""
 
 
-class Launch(_Frozen):
+class Launch(_Immutable):
     """The start of the script that saved a file."""
 
     commit: str | None = None
@@ -89,7 +89,7 @@ class Launch(_Frozen):
     command: list[_Text] = Field(default_factory=list)
 
 
-class WeightsSource(_Frozen):
+class WeightsSource(_Immutable):
     """A checkpoint that some weights were taken from. It says nothing private."""
 
     commit: str | None
@@ -97,7 +97,7 @@ class WeightsSource(_Frozen):
     write_id: str
 
 
-class Metadata(_Frozen):
+class Metadata(_Immutable):
     """The contents of `ckptmgr.json`. Keys that this version does not know are ignored."""
 
     format: int = 1

@@ -14,7 +14,7 @@ from ckptmgr.archive import limits, sniffing, zipformat
 from ckptmgr.archive.buffers import allocate
 from ckptmgr.archive.metadata import RECORD, Metadata, parse_metadata
 from ckptmgr.archive.writer import ROOT
-from ckptmgr.archive.zipformat import Directory, Entry
+from ckptmgr.archive.zipformat import Directory, DirectoryEntry
 from ckptmgr.errors import CheckpointError, DamagedError
 from ckptmgr.progress import progress
 from ckptmgr.storage import Folder, Reader
@@ -45,7 +45,7 @@ class _Extent:
     """Neighbouring records that are read into one buffer, which begins at a page of the file."""
 
     start: int
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[DirectoryEntry] = field(default_factory=list)
     unread_chunks: int = 0
 
 
@@ -129,7 +129,7 @@ class ArchiveReader:
         return self._entries.keys()
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirectoryEntry]:
         """The records, in the order in which they lie."""
         return [*self._entries.values()]
 
@@ -138,7 +138,7 @@ class ArchiveReader:
         """Whether its records can be checked. torch.save can be told to leave every CRC at zero."""
         return self.metadata is not None or any(entry.crc for entry in self.entries)
 
-    def entry(self, name: str) -> Entry | None:
+    def entry(self, name: str) -> DirectoryEntry | None:
         """Return a record as the directory lists it."""
         return self._entries.get(name)
 
@@ -207,7 +207,7 @@ class ArchiveReader:
                 raise
             return None
 
-    def _last_if_metadata(self, directory: Directory) -> Entry | None:
+    def _last_if_metadata(self, directory: Directory) -> DirectoryEntry | None:
         """Return the directory's last entry if it is the metadata's, as in a file that we wrote."""
         name = (ROOT + RECORD).encode()
         end = directory.offset + directory.length
@@ -220,7 +220,7 @@ class ArchiveReader:
         return entry
 
     @cached_property
-    def _entries(self) -> dict[str, Entry]:
+    def _entries(self) -> dict[str, DirectoryEntry]:
         if self._directory is None:
             raise self._unsupported("is in the format that torch used before 1.6")
         offset, length, count = self._directory
@@ -254,7 +254,7 @@ class ArchiveReader:
         self._limit("its decompressed size", inflated, limits.most_inflated_bytes(self.size))
         return found
 
-    def _refuse_other_zip(self, entries: list[Entry]) -> None:
+    def _refuse_other_zip(self, entries: list[DirectoryEntry]) -> None:
         """Raise unless a zip that is no whole checkpoint may be what is left of one."""
         roots = {entry.name.partition(b"/")[0] for entry in entries}
         strangers = [entry for entry in entries if not sniffing.is_checkpoints_record(entry.name)]
@@ -272,7 +272,7 @@ class ArchiveReader:
             self._data_offsets[record] = self._data_offset_of(self._entries[record])
         return self._data_offsets[record]
 
-    def _data_offset_of(self, entry: Entry) -> int:
+    def _data_offset_of(self, entry: DirectoryEntry) -> int:
         header = memoryview(self._bytes(entry.offset, entry.offset + _PAGE))
         return entry.offset + zipformat.find_data(entry, header)
 
@@ -318,7 +318,7 @@ def _page_of(offset: int) -> int:
     return offset // _PAGE * _PAGE
 
 
-def _group(entries: list[Entry]) -> list[_Extent]:
+def _group(entries: list[DirectoryEntry]) -> list[_Extent]:
     extents: list[_Extent] = []
     end = None
     for entry in entries:
@@ -329,7 +329,9 @@ def _group(entries: list[Entry]) -> list[_Extent]:
     return extents
 
 
-def _inflate_all(entries: list[Entry], packed: dict[str, memoryview]) -> dict[str, memoryview]:
+def _inflate_all(
+    entries: list[DirectoryEntry], packed: dict[str, memoryview]
+) -> dict[str, memoryview]:
     rooms = [(e.full_size // zipformat.ALIGNMENT + 1) * zipformat.ALIGNMENT for e in entries]
     free = allocate(sum(rooms))
     records = {}

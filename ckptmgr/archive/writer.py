@@ -24,11 +24,11 @@ Sink = Callable[[memoryview, int], object]
 PartialCrcs = dict[int, tuple[int, int]]
 """By record, the CRC-32 and the length of the bytes that one writer had of it."""
 
-Part = tuple[int, int, int]
+RecordRange = tuple[int, int, int]
 """A record's number, and where its bytes begin and end in a chunk."""
 
 
-class Place(NamedTuple):
+class RecordPlace(NamedTuple):
     """Where a record's header begins, and where its data begins and ends."""
 
     name: bytes
@@ -47,23 +47,23 @@ class Chunk(NamedTuple):
     """Whether it must stay as it is after the write, and not go back to the pool."""
 
 
-def lay_out(records: Iterable[tuple[str, int]], offset: int = 0) -> list[Place]:
+def lay_out(records: Iterable[tuple[str, int]], offset: int = 0) -> list[RecordPlace]:
     """Return the places of records with these names and sizes, one after the other."""
     places = []
     for name, size in records:
         full_name = (ROOT + name).encode()
         start = zipformat.data_offset(full_name, offset)
-        places.append(Place(full_name, offset, start, start + size))
+        places.append(RecordPlace(full_name, offset, start, start + size))
         offset = start + size + zipformat.DESCRIPTOR_SIZE
     return places
 
 
-def end_of(places: Sequence[Place]) -> int:
+def end_of(places: Sequence[RecordPlace]) -> int:
     """Return where the next record would begin."""
     return places[-1].end + zipformat.DESCRIPTOR_SIZE if places else 0
 
 
-def records_in(places: Sequence[Place], start: int, end: int) -> range:
+def records_in(places: Sequence[RecordPlace], start: int, end: int) -> range:
     """Return the records whose header, data or descriptor may lie in a range of the file."""
     header = attrgetter("header")
     first = bisect_right(places, start, key=header) - 1
@@ -71,7 +71,7 @@ def records_in(places: Sequence[Place], start: int, end: int) -> range:
 
 
 def pieces(
-    places: Sequence[Place], offset: int, buffer: memoryview
+    places: Sequence[RecordPlace], offset: int, buffer: memoryview
 ) -> Iterator[tuple[int, memoryview, int]]:
     """Yield each record in a chunk, its slice of `buffer`, and how far into the record that is."""
     for index in records_in(places, offset, offset + len(buffer)):
@@ -109,10 +109,10 @@ class ArchiveWriter:
 
     def __init__(
         self,
-        places: Sequence[Place],
+        places: Sequence[RecordPlace],
         span: range,
         pool: BufferPool,
-        check: Callable[[memoryview, list[Part]], None] | None = None,
+        check: Callable[[memoryview, list[RecordRange]], None] | None = None,
     ) -> None:
         self._places = list(places)
         self._span = span
@@ -190,7 +190,7 @@ class ArchiveWriter:
         chunk.complete()
         offset = chunk.offset
         found = []
-        parts: list[Part] = []
+        parts: list[RecordRange] = []
         for index, piece, at in pieces(self._places, offset, chunk.buffer):
             length = len(piece)
             if index >= self._filled:
@@ -225,7 +225,7 @@ class ArchiveWriter:
             done += length
         self.crcs[index] = total, done
 
-    def _must_wait(self, chunk: Chunk, first: Place) -> bool:
+    def _must_wait(self, chunk: Chunk, first: RecordPlace) -> bool:
         """Tell whether a chunk, whose `first` record is given, is held back until `finish`.
 
         The end of a record that another writer began needs that writer's CRC, and the directory
@@ -265,9 +265,9 @@ class ArchiveWriter:
                 self._directory = zipformat.directory(self._entries(), position)
             _put(chunk, self._directory, position)
 
-    def _entries(self) -> Iterator[zipformat.Entry]:
+    def _entries(self) -> Iterator[zipformat.DirectoryEntry]:
         for index, (name, header, start, end) in enumerate(self._places):
-            yield zipformat.Entry(name, header, end - start, self.crcs[index][0])
+            yield zipformat.DirectoryEntry(name, header, end - start, self.crcs[index][0])
 
 
 def _put(chunk: Chunk, data: bytes, position: int) -> None:

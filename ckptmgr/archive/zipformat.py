@@ -42,7 +42,7 @@ _BEST_DEFLATION = 1032
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class DirectoryEntry:
     """One record as the central directory lists it. `offset` is that of its local header."""
 
     name: bytes
@@ -94,7 +94,7 @@ def central_size(name: bytes) -> int:
     return _CENTRAL.size + len(name) + _CENTRAL_EXTRA.size
 
 
-def directory(entries: Iterable[Entry], offset: int) -> bytes:
+def directory(entries: Iterable[DirectoryEntry], offset: int) -> bytes:
     """Return the central directory that starts at `offset`, and the end records."""
     parts = []
     for entry in entries:
@@ -148,7 +148,7 @@ def parse_end(tail: bytes, file_size: int) -> Directory:
     return Directory(offset, length, count)
 
 
-def parse_directory(data: bytes, count: int) -> list[Entry]:
+def parse_directory(data: bytes, count: int) -> list[DirectoryEntry]:
     """Return the `count` entries that make up `data`."""
     entries = []
     position = 0
@@ -172,7 +172,7 @@ def parse_directory(data: bytes, count: int) -> list[Entry]:
                 raise DamagedError("its zip directory gives one record two sizes")
             if method == DEFLATED and full_size > _BEST_DEFLATION * size:
                 raise DamagedError("its zip directory gives one record an impossible size")
-            entries.append(Entry(name, offset, size, crc, method, full_size))
+            entries.append(DirectoryEntry(name, offset, size, crc, method, full_size))
             position += extra + comment
     except struct.error:
         raise DamagedError("its zip directory is cut short") from None
@@ -191,7 +191,7 @@ def _widen(numbers: tuple[int, ...], extras: bytes) -> list[int]:
         extras = extras[4 + length :]
 
 
-def find_data(entry: Entry, data: memoryview, header: int = 0) -> int:
+def find_data(entry: DirectoryEntry, data: memoryview, header: int = 0) -> int:
     """Return where a record's contents begin in `data`, given where its header does."""
     name_start = header + _LOCAL.size
     if name_start <= len(data):

@@ -22,7 +22,7 @@ from ckptmgr.catalog.listing import (
     settled_items,
 )
 from ckptmgr.catalog.scores import Scores
-from ckptmgr.config.base import Count, NotBool, Settings
+from ckptmgr.config.base import ConfigModel, Count, NotBool
 from ckptmgr.errors import CheckpointError, NotFoundError, StorageError
 from ckptmgr.logs import warn
 from ckptmgr.storage import Folder, Item, Location, open_folder
@@ -40,7 +40,7 @@ _LISTING_SHARE = 0.1
 _SHORTEST_USE_S = 1.0
 
 
-class Follow(Settings):
+class Follow(ConfigModel):
     """The options of `follow`."""
 
     unscored: str | None = Field(min_length=1)

@@ -23,7 +23,7 @@ from ckptmgr.storage import Folder
 from ckptmgr.threads import run_parallel
 
 
-class _Contents(BaseModel):
+class _ScoreFile(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
     metrics: dict[str, float]
@@ -84,7 +84,7 @@ class Scores:
 
 def write_scores(folder: Folder, file: str, write_id: str, metrics: Metrics) -> str:
     """Put `metrics` beside a checkpoint, and return the new file's name."""
-    data = _Contents(metrics=dict(metrics)).model_dump_json().encode()
+    data = _ScoreFile(metrics=dict(metrics)).model_dump_json().encode()
     check_limit(folder.locate(file), "its added metrics' size", len(data), MAX_METADATA_BYTES)
     beside = folder.file_names(prefix=names.companion_prefix(file, write_id))
     earlier = names.scores(beside).values()
@@ -117,7 +117,7 @@ def put_small_file(folder: Folder, name: str, data: bytes) -> None:
 
 def _parse(data: bytes, location: str) -> Metrics:
     try:
-        return _Contents.model_validate(json.loads(data)).metrics
+        return _ScoreFile.model_validate(json.loads(data)).metrics
     except (ValueError, RecursionError):
         raise _damaged(location) from None
 

@@ -36,7 +36,7 @@ class _Facts(NamedTuple):
     shards: tuple[str, ...] = ()
 
 
-class _Contents(NamedTuple):
+class _CrcAndSize(NamedTuple):
     crc: int
     size: int
 
@@ -188,7 +188,7 @@ def _copy_file(folder: Folder, name: str, target: Folder, new_name: str, crc: in
     raise StorageError(f"{location} did not read back as it was written, and was deleted.")
 
 
-def _send(folder: Folder, name: str, target: Folder, new_name: str, crc: int | None) -> _Contents:
+def _send(folder: Folder, name: str, target: Folder, new_name: str, crc: int | None) -> _CrcAndSize:
     with (
         folder.open(name) as file,
         target.create(new_name, file.size) as upload,
@@ -203,10 +203,10 @@ def _send(folder: Folder, name: str, target: Folder, new_name: str, crc: int | N
         if crc not in (None, sent):
             raise damaged(folder.locate(name), "its bytes do not match its checksums")
         upload.commit(replace=False)
-    return _Contents(sent, file.size)
+    return _CrcAndSize(sent, file.size)
 
 
-def _read(folder: Folder, name: str) -> _Contents:
+def _read(folder: Folder, name: str) -> _CrcAndSize:
     with folder.open(name) as file, progress("Verifying", file.size) as advance:
         crc = read_through(file, folder, lambda view, _: advance(len(view)))
-    return _Contents(crc, file.size)
+    return _CrcAndSize(crc, file.size)

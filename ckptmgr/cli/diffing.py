@@ -16,7 +16,7 @@ from ckptmgr.formats import CheckpointReader, keys
 from ckptmgr.formats.contents import contents_of
 from ckptmgr.formats.recognizing import is_weights
 from ckptmgr.index.paths import KeyPath
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.progress import progress
 from ckptmgr.ranks.stored import values_by_rank
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor, read_each
@@ -29,7 +29,7 @@ _Pair = tuple[object, object]
 _Tensors = tuple[torch.Tensor | LazyTensor, torch.Tensor | LazyTensor]
 
 
-class _Report(NamedTuple):
+class _Differences(NamedTuple):
     only_in_a: list[str]
     only_in_b: list[str]
     changed: dict[str, _Pair]
@@ -58,7 +58,7 @@ def _is_run(location: str) -> bool:
     return not is_file(config.directory, config.storage_options)
 
 
-def _compare(one: CheckpointReader, other: CheckpointReader) -> _Report:
+def _compare(one: CheckpointReader, other: CheckpointReader) -> _Differences:
     a = _flat(one)
     b = _flat(other)
     changed = {}
@@ -72,7 +72,7 @@ def _compare(one: CheckpointReader, other: CheckpointReader) -> _Report:
             changed[label(path)] = described
         if is_tensor(old) and is_tensor(new) and old.shape == new.shape:
             tensors[path] = (old, new)
-    return _Report(
+    return _Differences(
         only_in_a=[label(path) for path in a if path not in b],
         only_in_b=[label(path) for path in b if path not in a],
         changed=changed,
@@ -84,7 +84,7 @@ def _changed_provenance(one: CheckpointReader, other: CheckpointReader) -> dict[
     a = provenance_of(one.metadata, one.header)
     b = provenance_of(other.metadata, other.header)
     differing = [name for name in a | b if a.get(name) != b.get(name)]
-    return {f"{EXTRAS}.{name}": (a.get(name), b.get(name)) for name in differing}
+    return {f"{OWN_KEY}.{name}": (a.get(name), b.get(name)) for name in differing}
 
 
 def _flat(source: CheckpointReader) -> dict[KeyPath, object]:
@@ -94,7 +94,7 @@ def _flat(source: CheckpointReader) -> dict[KeyPath, object]:
     for key in sorted(data, key=lambda key: not str(key).startswith(("model", "optimizer"))):
         value = data[key]
         is_alias = isinstance(value, dict) and any(value is each for each in entries.values())
-        if key != EXTRAS and not is_alias:
+        if key != OWN_KEY and not is_alias:
             entries[key] = value
     for key, value in entries.items():
         if is_weights(value):
@@ -149,13 +149,13 @@ def _layer(path: KeyPath, is_float: bool) -> str:
 def _show_provenance(changes: dict[str, _Pair]) -> None:
     rows: list[list[object]] = []
     for key, (a, b) in changes.items():
-        rows.append([key.removeprefix(f"{EXTRAS}."), "A", a or "none"])
+        rows.append([key.removeprefix(f"{OWN_KEY}."), "A", a or "none"])
         rows.append(["", "B", b or "none"])
     if rows:
         output.show(output.table(["", "", ""], rows), "")
 
 
-def _show(report: _Report) -> None:
+def _show(report: _Differences) -> None:
     changes = [f"{key}  {brief(a)} -> {brief(b)}" for key, (a, b) in report.changed.items()]
     _show_group("Only in A", "red", report.only_in_a)
     _show_group("Only in B", "green", report.only_in_b)

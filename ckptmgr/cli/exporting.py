@@ -16,7 +16,7 @@ from ckptmgr.config.manager import read_config
 from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.deploy.huggingface.from_checkpoint import export_checkpoint, processor_files_in
 from ckptmgr.deploy.loading import artifact_of
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.pipeline import export_with
 from ckptmgr.errors import CheckpointError
 from ckptmgr.provenance import header_of, sources_of
@@ -44,7 +44,7 @@ def export(
     if settings.weights == "best" and is_folder(run.directory, run.storage_options):
         best = best or Best()
     use_ema = ema or settings.weights == "ema"
-    destination = Destination(directory, None)
+    destination = ArtifactFolder(directory, None)
 
     with one_checkpoint(checkpoint, best) as reader:
         if model is None:

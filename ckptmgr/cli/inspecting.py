@@ -18,7 +18,7 @@ from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import warn
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.progress import progress
 from ckptmgr.provenance import SOURCES_KEY, sources_of
 from ckptmgr.ranks.stored import all_differing_names
@@ -47,7 +47,7 @@ def inspect(file: str, best: Best | None, stats: bool, show_all: bool, as_json: 
     provenance = provenance_of(source.metadata, source.header)
     if provenance:
         output.show(output.table(["", ""], provenance.items()))
-    lines = _Tree(figures, show_all).lines(source.tree, (), "")
+    lines = _TreeView(figures, show_all).lines(source.tree, (), "")
     output.show(Text("\n").join(lines))
     if differing := all_differing_names(source.tree):
         most = len(differing) if show_all else _MOST_DIFFERING
@@ -113,7 +113,7 @@ def _as_data(
             if figures:
                 facts |= figures[id(value)]._asdict()
             tensors[label(path)] = facts
-        elif path[:1] != (EXTRAS,):
+        elif path[:1] != (OWN_KEY,):
             values[label(path)] = shown(path, value)
     metadata: dict[str, object] = dict(source.header)
     if source.metadata:
@@ -132,7 +132,7 @@ def _as_data(
     }
 
 
-class _Tree:
+class _TreeView:
     def __init__(self, figures: dict[int, _Stats], show_all: bool) -> None:
         self._figures = figures
         self._show_all = show_all
@@ -157,7 +157,7 @@ class _Tree:
             branch, trunk = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
             stem = Text(indent + branch, "dim")
             yield Text.assemble(stem, output.text(key, "bold"), "  ", self._note(here, inside[key]))
-            if self._show_all or here != (EXTRAS,):
+            if self._show_all or here != (OWN_KEY,):
                 yield from self.lines(inside[key], here, indent + trunk)
         if hidden:
             yield Text(f"{indent}└─ and {hidden} more (--all)", "dim")

@@ -28,7 +28,7 @@ _MOST_PLANS = 20
 
 
 @dataclass
-class _Row:
+class _PruneRow:
     number: int
     path: str
     size: int
@@ -36,7 +36,7 @@ class _Row:
     reason: str
 
 
-class _Plan(NamedTuple):
+class _PrunePlan(NamedTuple):
     """What the rules make of one listing."""
 
     history: History
@@ -104,7 +104,7 @@ def _subfolders_named(folder: Folder, wanted: Iterable[str]) -> list[AsideSummar
     return [*chosen.values()]
 
 
-def _apply_rules(config: CheckpointConfig, asked: Asked, deletes: bool) -> list[_Row]:
+def _apply_rules(config: CheckpointConfig, asked: Asked, deletes: bool) -> list[_PruneRow]:
     if deletes:
         plan = _verified_plan(config, asked)
         gone = _delete(plan, config, asked)
@@ -115,11 +115,11 @@ def _apply_rules(config: CheckpointConfig, asked: Asked, deletes: bool) -> list[
     for number, name in names.numbered(plan.files):
         info = plan.files[name].info(number)
         is_kept = name not in gone
-        rows.append(_Row(number, info.path, info.size, is_kept, _why(plan, name, is_kept)))
+        rows.append(_PruneRow(number, info.path, info.size, is_kept, _why(plan, name, is_kept)))
     return rows
 
 
-def _plan(config: CheckpointConfig, asked: Asked) -> _Plan:
+def _plan(config: CheckpointConfig, asked: Asked) -> _PrunePlan:
     folder = folder_of(config)
     scores = Scores()
     found = scan(folder, scores)
@@ -137,10 +137,10 @@ def _plan(config: CheckpointConfig, asked: Asked) -> _Plan:
     for name, why in reasons.items():
         if scores.is_in_doubt(files[name].write_id):
             why.append("its scores cannot be read")
-    return _Plan(history, rules, files, reasons)
+    return _PrunePlan(history, rules, files, reasons)
 
 
-def _verified_plan(config: CheckpointConfig, asked: Asked) -> _Plan:
+def _verified_plan(config: CheckpointConfig, asked: Asked) -> _PrunePlan:
     """Return a plan whose kept files are sound. If a job prunes one meanwhile, plan again."""
     sound_ids: set[str | None] = set()
     for _ in range(_MOST_PLANS):
@@ -169,7 +169,7 @@ def _has_changed(folder: Folder, file: CatalogEntry) -> bool:
     return folder.size_of(file.name) is None or write_id_of(folder, file.name) != file.write_id
 
 
-def _delete(verified: _Plan, config: CheckpointConfig, asked: Asked) -> set[str]:
+def _delete(verified: _PrunePlan, config: CheckpointConfig, asked: Asked) -> set[str]:
     """Delete what a plan dooms, and return the names of those files that are now gone.
 
     The job may have saved, rolled back or restarted while the plan was verified. So a file goes
@@ -213,7 +213,7 @@ class _LaterFile:
         return (names.number_of(self._name) or 0) > (file.number or 0)
 
 
-def _why(plan: _Plan, name: str, is_kept: bool) -> str:
+def _why(plan: _PrunePlan, name: str, is_kept: bool) -> str:
     if name not in plan.reasons:
         return "cannot be read" if plan.files[name].problem else "another run's"
     if is_kept:
@@ -232,7 +232,9 @@ def _why(plan: _Plan, name: str, is_kept: bool) -> str:
     return ", ".join(failed)
 
 
-def _show(rows: list[_Row], subfolders: list[AsideSummary], url: str, has_deleted: bool) -> None:
+def _show(
+    rows: list[_PruneRow], subfolders: list[AsideSummary], url: str, has_deleted: bool
+) -> None:
     keeping = output.text("keep", "green")
     deleting = output.text("delete", "red")
     doomed = [row for row in rows if not row.keep]

@@ -27,7 +27,7 @@ _MOST_ROUNDS = 20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Verdict:
     """What a check of one checkpoint found."""
 
     path: str
@@ -56,7 +56,7 @@ def verify(location: str, best: Best | None, as_json: bool) -> None:
         raise SystemExit(1)
 
 
-def _outcomes(location: str, options: Options) -> Iterator[Outcome]:
+def _outcomes(location: str, options: Options) -> Iterator[Verdict]:
     """Check each checkpoint. If a job prunes one meanwhile, check what it has saved instead."""
     seen: set[str] = set()
     for _ in range(_MOST_ROUNDS):
@@ -85,13 +85,13 @@ def _is_gone(location: str, options: Options) -> bool:
     return name not in folder.items()
 
 
-def _damaged_scores(folder: Folder) -> Iterator[Outcome]:
+def _damaged_scores(folder: Folder) -> Iterator[Verdict]:
     for name in names.scores(folder.sizes()):
         try:
             with suppress(NotFoundError):
                 read_scores(folder, name)
         except CheckpointError as error:
-            yield Outcome(folder.locate(name), str(error))
+            yield Verdict(folder.locate(name), str(error))
 
 
 def checkpoints_at(location: str, options: Options) -> list[str]:
@@ -114,7 +114,7 @@ def require_sound(location: str, options: Options, consequence: str) -> None:
         raise DamagedError(f"{problem} {consequence}")
 
 
-def check(location: str, options: Options) -> Outcome:
+def check(location: str, options: Options) -> Verdict:
     """Read all of one checkpoint."""
     identity = _identify(location, options)
     if identity.metadata is None:
@@ -122,12 +122,12 @@ def check(location: str, options: Options) -> Outcome:
     try:
         _check_ours(location, options, identity.metadata)
     except CheckpointError as error:
-        outcome = Outcome(location, str(error), has_checksums=identity.has_checksums)
+        outcome = Verdict(location, str(error), has_checksums=identity.has_checksums)
         if isinstance(error, DamagedError) and not isinstance(error, MissingShard):
             tensors = _check_tensors(location, options, identity.has_checksums).damaged_tensors
             return replace(outcome, damaged_tensors=tensors)
         return outcome
-    return Outcome(location, has_checksums=identity.has_checksums)
+    return Verdict(location, has_checksums=identity.has_checksums)
 
 
 def _identify(location: str, options: Options) -> _Identity:
@@ -156,7 +156,7 @@ def _check_file(folder: Folder, archive: ArchiveReader) -> None:
         check_whole(archive, folder, lambda view, _: advance(len(view)))
 
 
-def _check_tensors(location: str, options: Options, has_checksums: bool) -> Outcome:
+def _check_tensors(location: str, options: Options, has_checksums: bool) -> Verdict:
     from ckptmgr.cli.trees import damaged_tensors
     from ckptmgr.formats import open_checkpoint
     from ckptmgr.formats.numbering import require_finished
@@ -167,11 +167,11 @@ def _check_tensors(location: str, options: Options, has_checksums: bool) -> Outc
             has_checksums = has_checksums and source.format in ("zip", "dcp")
             problem, tensors = damaged_tensors(source.tree)
     except CheckpointError as error:
-        return Outcome(location, str(error), has_checksums=has_checksums)
-    return Outcome(location, problem, tensors, has_checksums)
+        return Verdict(location, str(error), has_checksums=has_checksums)
+    return Verdict(location, problem, tensors, has_checksums)
 
 
-def _line(outcome: Outcome) -> Text:
+def _line(outcome: Verdict) -> Text:
     if not outcome.problem:
         note = "" if outcome.has_checksums else " (it reads whole, but lacks checksums)"
         return output.text("ok    ", "green") + output.text(outcome.path + note)

@@ -23,7 +23,7 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 Count = Annotated[int, NotBool]
 
 
-class Settings(BaseModel):
+class ConfigModel(BaseModel):
     """Refuses unknown keys and bad values with a `CheckpointError`."""
 
     # Each is built at its first use, since `ckptmgr ls` needs few of them.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptmgr.config.base import AnyCase, Count, NotBool, OneOrMany, PathAsText, Settings
+from ckptmgr.config.base import AnyCase, ConfigModel, Count, NotBool, OneOrMany, PathAsText
 
 Format = Literal["torchscript", "onnx", "pt2", "tensorrt", "tvm", "safetensors", "huggingface"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -18,7 +18,7 @@ Size = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-class InputSpec(Settings):
+class InputSpec(ConfigModel):
     """One input, described in place of an example.
 
     Attributes:
@@ -47,7 +47,7 @@ class InputSpec(Settings):
         return self
 
 
-class ExportConfig(Settings):
+class ExportConfig(ConfigModel):
     """What a manager's `finish()` exports. `export` takes the same settings as keywords.
 
     Attributes:

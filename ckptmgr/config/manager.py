@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptmgr.config.base import AnyCase, NotBool, PathAsText, Settings
+from ckptmgr.config.base import AnyCase, ConfigModel, NotBool, PathAsText
 from ckptmgr.config.export import ExportConfig
 from ckptmgr.config.files import override, parse_file
 from ckptmgr.config.policy import Every, Keep, Retention, ranking
@@ -19,7 +19,7 @@ from ckptmgr.errors import CheckpointError
 DEFAULT_TIMEOUT_S = 1800.0
 
 
-class CheckpointConfig(Settings):
+class CheckpointConfig(ConfigModel):
     """The directory and policy of a `CheckpointManager`, whose keywords these fields mirror."""
 
     directory: Annotated[str, PathAsText] = Field(min_length=1)

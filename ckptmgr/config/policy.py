@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ckptmgr.config.base import AnyCase, Count, NotBool, Settings
+from ckptmgr.config.base import AnyCase, ConfigModel, Count, NotBool
 from ckptmgr.errors import CheckpointError
 
 Metrics = Mapping[str, float]
 Mode = Literal["min", "max"]
 
 
-class Keep(Settings):
+class Keep(ConfigModel):
     """A rule for which numbered checkpoints to keep. The newest is always kept.
 
     The fields add up, so `Keep(last=2, every=10)` keeps both sets. With none of `last`, `best` and
@@ -51,7 +51,7 @@ Retention = Keep | tuple[Keep, ...]
 """One rule, or the union of several."""
 
 
-class Every(Settings):
+class Every(ConfigModel):
     """When `maybe_save` saves. It saves as soon as any one of these fields says so.
 
     Attributes:

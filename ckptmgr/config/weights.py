@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from ckptmgr.config.base import Settings
+from ckptmgr.config.base import ConfigModel
 
 
-class WeightOptions(Settings):
+class WeightOptions(ConfigModel):
     """Which of a checkpoint's weights go where. `load_weights` explains each field."""
 
     use_ema: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 from ckptmgr.data import internals
 from ckptmgr.data.bookmarks import Mark, OrderRecord, PassRecord, bare_pass
 from ckptmgr.data.intercepting import OwnIter
-from ckptmgr.data.internals import Loader, Snapshot
+from ckptmgr.data.internals import Loader, LoaderState
 from ckptmgr.data.passes import Pass, Running
 from ckptmgr.data.starting import Starter
 
@@ -167,7 +167,7 @@ class _Batches:
         self._running = self._cursor.begin(self._own_iter)
 
 
-def pass_from(snapshot: Snapshot) -> PassRecord:
+def pass_from(snapshot: LoaderState) -> PassRecord:
     """Return the pass that a `StatefulDataLoader`'s own state describes."""
     record = bare_pass(snapshot.batches + snapshot.batches_since)
     record["is_exhausted"] = snapshot.is_exhausted

@@ -157,7 +157,7 @@ def prefetched(iterator: TorchIterator) -> Iterator[object]:
         yield from iterator
 
 
-class Snapshot(NamedTuple):
+class LoaderState(NamedTuple):
     """What the state of a `StatefulDataLoader` says."""
 
     state: TorchdataState
@@ -178,7 +178,7 @@ def is_torchdata_state(state: Mapping[str, Any]) -> bool:
     return "_iterator_finished" in state
 
 
-def read_state(state: Mapping[str, Any]) -> Snapshot:
+def read_state(state: Mapping[str, Any]) -> LoaderState:
     """Take a `StatefulDataLoader`'s state apart."""
     if "_snapshot" in state:
         snapshot = state["_snapshot"]
@@ -197,7 +197,7 @@ def read_state(state: Mapping[str, Any]) -> Snapshot:
         iterator=main["_sampler_iter_state"],
     )
     has_sampler = sampler["sampler"] is not None or sampler["iterator"] is not None
-    return Snapshot(
+    return LoaderState(
         state={**state, "_steps_since_snapshot": 0},
         batches=batches,
         batches_since=state.get("_steps_since_snapshot", 0),
@@ -209,7 +209,7 @@ def read_state(state: Mapping[str, Any]) -> Snapshot:
     )
 
 
-def snapshot_of(loader: Loader) -> Snapshot | None:
+def snapshot_of(loader: Loader) -> LoaderState | None:
     """Return where torchdata finds a loader's pass to be, if it is one of its own."""
     iterator: TorchIterator = loader._iterator
     if iterator is None or not is_torchdatas(loader):
@@ -222,13 +222,13 @@ def snapshot_of(loader: Loader) -> Snapshot | None:
     return read_state(state | {"_iterator_finished": iterator._finished})
 
 
-def loaded_state(loader: Loader) -> Snapshot | None:
+def loaded_state(loader: Loader) -> LoaderState | None:
     """Return the state that a `StatefulDataLoader` has been given for its next pass."""
     state = vars(loader).get("next_iter_state")
     return read_state(state) if state else None
 
 
-def early_state(loader: Loader) -> Snapshot | None:
+def early_state(loader: Loader) -> LoaderState | None:
     """Return the state of a pass that no loop has asked for yet, but that `state_dict` started."""
     return snapshot_of(loader) if vars(loader).get("_initial_iter_for_state_dict") else None
 

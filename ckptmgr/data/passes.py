@@ -39,7 +39,7 @@ class LiveMark(NamedTuple):
         )
 
 
-class Plan(NamedTuple):
+class WhatToNote(NamedTuple):
     """What a pass must note as it goes."""
 
     is_replayed: bool
@@ -63,7 +63,7 @@ class Pass:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: WhatToNote,
         beginning: Beginning,
         carrier: Carrier,
         journal: Journal,

@@ -18,7 +18,7 @@ from ckptmgr.data.intercepting import OwnIter
 from ckptmgr.data.internals import Loader
 from ckptmgr.data.order import Draws, Order, Stateful
 from ckptmgr.data.parts import parts_of
-from ckptmgr.data.passes import Beginning, LiveMark, Pass, Plan, Running, next_start
+from ckptmgr.data.passes import Beginning, LiveMark, Pass, Running, WhatToNote, next_start
 from ckptmgr.data.randomness import Generators, Journal
 from ckptmgr.data.workers import Carrier, forget_loaded_state, has_stateful_stream, is_stream
 from ckptmgr.progress import progress
@@ -210,12 +210,12 @@ class Starter:
         mark = record["mark"]
         return mark["torchdata"] is not None or (self._saves_dataset and bool(mark["workers"]))
 
-    def _plan(self, reads_ahead: bool, *, has_sampler_state: bool) -> Plan:
+    def _plan(self, reads_ahead: bool, *, has_sampler_state: bool) -> WhatToNote:
         loader = self.loader
         snapshot = internals.snapshot_of(loader)
         is_left_to_torchdata = snapshot is not None and snapshot.has_dataset
         is_our_stream = is_stream(loader) and not is_left_to_torchdata
-        return Plan(
+        return WhatToNote(
             is_replayed=is_our_stream and not self._saves_dataset,
             notes_each_fetch=reads_ahead or is_our_stream or loader.num_workers > 0,
             needs_sampler_state=has_sampler_state or self._has_unknown_sampler,

@@ -19,7 +19,7 @@ from ckptmgr.deploy.errors import ModelLoadError
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import open_job
 from ckptmgr.deploy.loading import load_entry
-from ckptmgr.deploy.manifest import MANIFEST, Destination
+from ckptmgr.deploy.manifest import MANIFEST, ArtifactFolder
 from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import torchscript
 from ckptmgr.deploy.toolchains import require
@@ -83,9 +83,9 @@ def cached_torchscript(
 
 def _open_cache(
     directory: Location, options: Mapping[str, object] | None, is_ours: bool
-) -> Destination:
+) -> ArtifactFolder:
     """Return the cache, after discarding a manifest that cannot be read."""
-    cache = Destination(directory, options, is_scratch=is_ours)
+    cache = ArtifactFolder(directory, options, is_scratch=is_ours)
     try:
         cache.entries()
     except (DamagedError, ConflictError) as error:
@@ -93,11 +93,11 @@ def _open_cache(
             raise
         _warn_of_damage(error)
         cache.folder.delete(MANIFEST)
-        return Destination(directory, options, is_scratch=True)
+        return ArtifactFolder(directory, options, is_scratch=True)
     return cache
 
 
-def _look_up(cache: Destination, key: str) -> "torch.jit.ScriptModule | None":
+def _look_up(cache: ArtifactFolder, key: str) -> "torch.jit.ScriptModule | None":
     try:
         entry = cache.entries().get("torchscript")
         if entry and entry["source"].get("key") == key:

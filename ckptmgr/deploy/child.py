@@ -24,7 +24,7 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from ckptmgr.deploy.child impo
 _LOG_TAIL_BYTES = 600
 
 
-class _Running(NamedTuple):
+class _Process(NamedTuple):
     process: "subprocess.Popen[bytes]"
     log: IO[bytes]
 
@@ -33,15 +33,15 @@ class Child:
     """Serves one call after another, since each start costs an import of torch."""
 
     def __init__(self) -> None:
-        self._running: _Running | None = None
+        self._running: _Process | None = None
 
-    def start(self) -> _Running:
+    def start(self) -> _Process:
         """Start the process if there is none, and do not wait for it."""
         if self._running is None:
             log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
             command = [sys.executable, "-c", _START, *map(str, sys.path)]
             process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log)
-            self._running = _Running(process, log)
+            self._running = _Process(process, log)
         return self._running
 
     def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -14,7 +14,7 @@ from ckptmgr.deploy.copying import require_copyable
 from ckptmgr.deploy.huggingface.from_checkpoint import processor_files_in
 from ckptmgr.deploy.huggingface.from_model import require_pretrained
 from ckptmgr.deploy.inputs import Inputs
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.pipeline import Prepared, export_on_main, rehearse
 from ckptmgr.deploy.targets import main_names
 from ckptmgr.deploy.toolchains import require
@@ -46,7 +46,7 @@ class Exporter:
         self._model = model
         self._ema = model_ema
         directory = config.directory or folders.history.folder.locate("export")
-        self._destination = Destination(directory, folders.options_for(directory))
+        self._destination = ArtifactFolder(directory, folders.options_for(directory))
         self._inputs: Inputs | None = None
         if config.weights == "best" and not keeps_best(keep):
             raise CheckpointError(

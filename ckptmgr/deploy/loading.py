@@ -12,7 +12,7 @@ from ckptmgr.deploy.artifact import Artifact
 from ckptmgr.deploy.entries import Entry
 from ckptmgr.deploy.errors import ModelLoadError, failing_as
 from ckptmgr.deploy.huggingface import folder as huggingface
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.targets import TARGETS
 from ckptmgr.errors import DamagedError, NotFoundError
 from ckptmgr.storage import Location, open_folder
@@ -31,7 +31,7 @@ def load(
         NotFoundError: If the folder has no such artifact.
         DamagedError: If a file does not match its digest in the manifest.
     """
-    destination = Destination(directory, storage_options)
+    destination = ArtifactFolder(directory, storage_options)
     entries = destination.entries()
     if format not in entries:
         raise NotFoundError(

@@ -18,7 +18,7 @@ _SIDE_FILES = "model."
 _VERSION = 1
 
 
-class Destination:
+class ArtifactFolder:
     """Where artifacts go. Building one touches nothing.
 
     Args:

@@ -20,7 +20,7 @@ from ckptmgr.deploy.errors import ModelLoadError, failing_as
 from ckptmgr.deploy.inputs import Inputs, parameters_of
 from ckptmgr.deploy.job import open_job
 from ckptmgr.deploy.loading import artifact_of
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.pipeline import produce
 from ckptmgr.deploy.targets import onnx, pt2, torchscript, tvm
 from ckptmgr.deploy.toolchains import require
@@ -65,7 +65,7 @@ def tvm_from_folder(
     if not (isinstance(specs, tuple) and all(isinstance(spec, InputSpec) for spec in specs)):
         raise CheckpointError("inputs must give shapes by name, as in {'image': (1, 3, 224, 224)}.")
     require(config)
-    destination = Destination(directory, storage_options)
+    destination = ArtifactFolder(directory, storage_options)
     origin = open_folder(folder, options_for(folder, [directory], storage_options))
     with tempfile.TemporaryDirectory(prefix="ckptmgr-model-") as temporary:
         path = _fetch(origin, Path(temporary))

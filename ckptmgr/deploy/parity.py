@@ -12,8 +12,8 @@ from ckptmgr.deploy.job import Job, Probe
 from ckptmgr.deploy.outputs import flatten
 
 Loaded = TypeVar("Loaded")
-Loader = Callable[[Path, Entry], Loaded]
-Run = Callable[[Loaded, Entry, list[torch.Tensor]], object]
+LoadArtifact = Callable[[Path, Entry], Loaded]
+RunArtifact = Callable[[Loaded, Entry, list[torch.Tensor]], object]
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 5e-2}
 _TF32_TOLERANCE = 5e-3  # GPUs multiply fp32 with a 10-bit mantissa
@@ -29,8 +29,8 @@ def check(
     job: Job,
     path: Path,
     entry: Entry,
-    load: Loader[Loaded],
-    run: Run[Loaded] = _call,
+    load: LoadArtifact[Loaded],
+    run: RunArtifact[Loaded] = _call,
     on_gpu: bool = False,
 ) -> Entry:
     """Return what the manifest should say of the check, or raise `ParityError`."""
@@ -114,8 +114,8 @@ def _scale(tensors: list[torch.Tensor]) -> float:
 
 
 def _replay(
-    load: Loader[Loaded],
-    run: Run[Loaded],
+    load: LoadArtifact[Loaded],
+    run: RunArtifact[Loaded],
     path: Path,
     entry: Entry,
     batches: list[list[torch.Tensor]],

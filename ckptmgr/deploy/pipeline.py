@@ -18,7 +18,7 @@ from ckptmgr.deploy.huggingface.from_model import base_weights, export_model, re
 from ckptmgr.deploy.inputs import Inputs
 from ckptmgr.deploy.job import Built, Job, open_job
 from ckptmgr.deploy.loading import artifact_of
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.targets import TARGETS, main_names
 from ckptmgr.deploy.toolchains import require
 from ckptmgr.distributed import Coordinator
@@ -84,13 +84,13 @@ def export(
     }
     config = ExportConfig(**settings)
     source = {"checkpoint": None if checkpoint is None else str(checkpoint)}
-    return export_with(model, config, Destination(directory, storage_options), source, {}, {})
+    return export_with(model, config, ArtifactFolder(directory, storage_options), source, {}, {})
 
 
 def export_with(
     model: nn.Module,
     config: ExportConfig,
-    destination: Destination,
+    destination: ArtifactFolder,
     source: Source,
     processor_files: Mapping[str, bytes],
     header: Mapping[str, str],
@@ -118,7 +118,7 @@ def export_on_main(
     call: str,
     model: nn.Module,
     config: ExportConfig,
-    destination: Destination,
+    destination: ArtifactFolder,
     prepare: Callable[[nn.Module], Prepared],
 ) -> dict[str, Artifact]:
     """Export on rank 0, which may `prepare` its copy first. Every rank gets the outcome."""
@@ -145,7 +145,7 @@ def export_on_main(
 
 
 @dataclass
-class _Outcome:
+class _FormatResults:
     """What has become of each format."""
 
     directory: str
@@ -162,10 +162,10 @@ class _Outcome:
 
 
 def _export_copy(
-    model: nn.Module, prepared: Prepared, config: ExportConfig, destination: Destination
-) -> _Outcome:
+    model: nn.Module, prepared: Prepared, config: ExportConfig, destination: ArtifactFolder
+) -> _FormatResults:
     destination.require_room(main_names(config))  # before the work, if the folder cannot be used
-    outcome = _Outcome(destination.folder.url)
+    outcome = _FormatResults(destination.folder.url)
     if "huggingface" in config.formats:  # first, since a job casts the model
         require_pretrained(model)
         with outcome.attempting("huggingface"):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ckptmgr.distributed.keyvalues import Frozen, Lost
+from ckptmgr.distributed.keyvalues import Lost, Unanswered
 from ckptmgr.errors import RankError, join_truncated
 
 
@@ -77,7 +77,7 @@ def reporting_unreachable(rank: int, during: Label | str) -> Iterator[None]:
     """Raise a `RankError` if the key-value store gives no answer inside this block."""
     try:
         yield
-    except Frozen as frozen:
+    except Unanswered as frozen:
         raise RankError(
             f"The process group's key-value store at {frozen.address} has not answered rank "
             f"{rank} for {frozen.timeout_s:g} s, during {during}. Its host is frozen, or the "

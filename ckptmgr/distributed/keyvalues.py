@@ -31,7 +31,7 @@ class Lost(Unreachable):
     """A request failed, as it does once the host of the key-value store has exited."""
 
 
-class Frozen(Unreachable):
+class Unanswered(Unreachable):
     """A request has been open for `timeout_s`."""
 
     def __init__(self, address: str, timeout_s: float) -> None:
@@ -139,10 +139,10 @@ class KeyValues:
         self._ask(lambda: [self._store.delete_key(key) for key in keys])
 
     def check_alive(self) -> None:
-        """Raise `Frozen` if any thread's request has been open too long. This makes no request."""
+        """Raise `Unanswered` if any thread's request has been open too long. It makes none."""
         timeout_s = self._timeout_s()
         if self._courier.busy_s > timeout_s:
-            raise Frozen(_address(self._store), timeout_s)
+            raise Unanswered(_address(self._store), timeout_s)
 
     def _ask(self, request: Callable[[], R]) -> R:
         answers: SimpleQueue[R | Exception] = SimpleQueue()

@@ -9,7 +9,7 @@ import torch
 from ckptmgr.formats.optimizers import is_flat, is_optimizer
 from ckptmgr.formats.reader import CheckpointReader
 from ckptmgr.formats.recognizing import as_state, is_average, is_weights
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.serialization.lazy import is_tensor
 from ckptmgr.serialization.walk import find
 
@@ -54,7 +54,7 @@ def contents_of(source: CheckpointReader) -> Contents:
         return Contents({str(index): item for index, item in enumerate(tree)})
     if not isinstance(tree, Mapping):
         return Contents({})
-    if EXTRAS in tree:
+    if OWN_KEY in tree:
         return Contents(dict(tree), "ckptmgr", never_saves=())
     contents = _by_tool(source, _innermost(tree))
     data = contents.data

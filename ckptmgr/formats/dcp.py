@@ -30,7 +30,7 @@ INDEX = ".metadata"
 _MOST_GAPS = 64
 
 
-class _Chunk(NamedTuple):
+class _ItemFile(NamedTuple):
     """One `torch.save` file inside a rank's file. `where` is its position in the whole tensor."""
 
     file: str
@@ -42,7 +42,7 @@ class _Chunk(NamedTuple):
 class _Embedded:
     """A chunk, read as the file that it is."""
 
-    def __init__(self, reader: Reader, chunk: _Chunk) -> None:
+    def __init__(self, reader: Reader, chunk: _ItemFile) -> None:
         self._reader = reader
         self._offset = chunk.offset
         self.size = chunk.length
@@ -63,7 +63,7 @@ def open_dcp(folder: Folder, sizes: dict[str, int], trust: bool) -> CheckpointRe
     index = unpickle_lazily(data, location, reader).tree
     unknown: set[str] = set()
 
-    def take(name: str, chunk: _Chunk, item: CheckpointReader) -> None:
+    def take(name: str, chunk: _ItemFile, item: CheckpointReader) -> None:
         values[name] = read(item.tree)
         unknown.update(item.unknown)
 
@@ -107,10 +107,10 @@ def _read_index(folder: Folder, sizes: dict[str, int]) -> bytes:
 
 def _chunks_in(
     storage_data: Mapping[Unknown, Unknown], folder: Folder, sizes: dict[str, int]
-) -> dict[_ChunkKey, _Chunk]:
+) -> dict[_ChunkKey, _ItemFile]:
     chunks = {}
     for key, info in storage_data.items():
-        chunk = _Chunk(info.state["relative_path"], info.state["offset"], info.state["length"])
+        chunk = _ItemFile(info.state["relative_path"], info.state["offset"], info.state["length"])
         if info.state.get("transform_descriptors"):
             raise CheckpointError(
                 f"{folder.url} was written through a stream transform, such as compression, which "
@@ -126,7 +126,7 @@ def _chunks_in(
 
 
 def _tensor(
-    name: str, fields: Mapping[str, Any], chunks: dict[_ChunkKey, _Chunk], reader: TensorReader
+    name: str, fields: Mapping[str, Any], chunks: dict[_ChunkKey, _ItemFile], reader: TensorReader
 ) -> LazyTensor:
     parts = []
     count = 0
@@ -189,7 +189,7 @@ class _Chunks(TensorReader):
         return tensor.address[0].file, tensor.address[0].offset
 
 
-def _place(whole: torch.Tensor, chunk: _Chunk, item: CheckpointReader) -> None:
+def _place(whole: torch.Tensor, chunk: _ItemFile, item: CheckpointReader) -> None:
     part = whole[chunk.where]
     found = item.tree
     if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (part.shape, part.dtype):
@@ -199,16 +199,16 @@ def _place(whole: torch.Tensor, chunk: _Chunk, item: CheckpointReader) -> None:
 
 def _visit(
     folder: Folder,
-    chunks: list[tuple[_Chunk, T]],
-    use: Callable[[T, _Chunk, CheckpointReader], None],
+    chunks: list[tuple[_ItemFile, T]],
+    use: Callable[[T, _ItemFile, CheckpointReader], None],
     trust: bool,
 ) -> None:
     """Open each chunk and call `use`. One file is open at a time, since there may be thousands."""
 
-    def visit(reader: Reader, chunk: _Chunk, owner: T) -> None:
+    def visit(reader: Reader, chunk: _ItemFile, owner: T) -> None:
         use(owner, chunk, open_zip(OpenFile(folder, chunk.file, _Embedded(reader, chunk)), trust))
 
-    by_file: dict[str, list[tuple[_Chunk, T]]] = {}
+    by_file: dict[str, list[tuple[_ItemFile, T]]] = {}
     for chunk, owner in chunks:
         by_file.setdefault(chunk.file, []).append((chunk, owner))
     for name, pairs in by_file.items():

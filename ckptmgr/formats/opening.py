@@ -13,7 +13,7 @@ from ckptmgr.catalog.foreign_names import SUFFIXES, other_checkpoints
 from ckptmgr.errors import CheckpointError, NotFoundError, StorageError, join_truncated
 from ckptmgr.formats import dcp
 from ckptmgr.formats.files import DCP_PART_SUFFIX, Files
-from ckptmgr.formats.reader import CheckpointReader, Listing, Options
+from ckptmgr.formats.reader import CheckpointReader, ListedFolder, Options
 from ckptmgr.formats.training_folders import WEIGHTS, open_training_folder
 from ckptmgr.storage import Location, open_parent, protocol_of
 from ckptmgr.threads import run_parallel
@@ -46,25 +46,25 @@ def _open(files: Files, location: Location, options: Options, newest: bool) -> C
     try:
         parent, name = open_parent(location, options)
     except CheckpointError:  # it has no name, as "run/" and a bucket have none
-        return _open_folder(files, Listing.of(location, options), newest)
+        return _open_folder(files, ListedFolder.of(location, options), newest)
     try:
         file = files.open(parent, name)
     except StorageError as error:
         if error.errno != errno.EISDIR:
             raise
-        return _open_folder(files, Listing.of(location, options), newest)
+        return _open_folder(files, ListedFolder.of(location, options), newest)
     except NotFoundError:
         if protocol in ("file", "http"):
             raise
         # An object store has no folders, only files whose names begin alike.
-        listing = Listing.of(location, options)
+        listing = ListedFolder.of(location, options)
         if not listing.items:
             raise
         return _open_folder(files, listing, newest)
     return files.any_file(file)
 
 
-def _open_folder(files: Files, listing: Listing, newest: bool) -> CheckpointReader:
+def _open_folder(files: Files, listing: ListedFolder, newest: bool) -> CheckpointReader:
     folder = listing.folder
     sizes = listing.sizes
     has_own = dcp.INDEX in sizes or any(name in sizes for name in WEIGHTS)
@@ -86,7 +86,7 @@ def _open_folder(files: Files, listing: Listing, newest: bool) -> CheckpointRead
     return files.any_file(files.open(folder, _only_one(listing, candidates)))
 
 
-def _only_one(listing: Listing, candidates: list[str]) -> str:
+def _only_one(listing: ListedFolder, candidates: list[str]) -> str:
     """Return the one file that a folder stands for."""
     url = listing.folder.url
     if not candidates:
@@ -119,7 +119,7 @@ def _newest(files: list[str]) -> list[str]:
     return files
 
 
-def _candidates(listing: Listing) -> list[str]:
+def _candidates(listing: ListedFolder) -> list[str]:
     """Return the files that begin as checkpoints do, or are named so and will say what is wrong."""
     folder = listing.folder
     files = [name for name in listing.sizes if not name.startswith(".")]

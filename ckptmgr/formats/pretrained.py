@@ -27,7 +27,7 @@ _PEFT_PREFIX = "base_model.model."
 _SCALING = re.compile(r"(.*_)?alpha(_pattern)?|use_rslora|scaling")
 
 
-class Converted(NamedTuple):
+class ConvertedWeights(NamedTuple):
     """A file's weights, still unread, under a model's keys."""
 
     values: Mapping[str, object]
@@ -35,12 +35,14 @@ class Converted(NamedTuple):
     """If they are an adapter, the model's keys that it must fill. The rest is its base model."""
 
 
-def convert(saved: Mapping[str, object], module: nn.Module, source: CheckpointReader) -> Converted:
+def convert(
+    saved: Mapping[str, object], module: nn.Module, source: CheckpointReader
+) -> ConvertedWeights:
     """Return `saved` as the library that owns `module` would load it. Other keys stay as is."""
     model: Any = unwrap(module)
     has_adapter = bool(getattr(model, "peft_config", None))
     if not (has_adapter or source.adapter_config or _is_transformers(model)):
-        return Converted(saved)
+        return ConvertedWeights(saved)
     own = keys.shapes_in(model).keys()
     values = {new: saved[old] for old, new in keys.unwrapped(saved, own).items()}
     if has_adapter and not values.keys() <= own:
@@ -59,10 +61,10 @@ def convert(saved: Mapping[str, object], module: nn.Module, source: CheckpointRe
             "with load_weights before peft.get_peft_model, which may start from its weights."
         )
     if not _is_transformers(model):
-        return Converted(saved)
+        return ConvertedWeights(saved)
     found = _published(values, model, own, source)
     is_same = all(found.get(key) is value for key, value in values.items())
-    return Converted(saved if is_same else found)
+    return ConvertedWeights(saved if is_same else found)
 
 
 def excused(module: nn.Module, missing: Collection[str], unexpected: Collection[str]) -> set[str]:
@@ -82,7 +84,7 @@ def _is_transformers(model: object) -> bool:
 
 def _adapter(
     values: Mapping[str, object], model: Any, source: CheckpointReader
-) -> Converted | None:
+) -> ConvertedWeights | None:
     """Return the weights under the keys of the active adapter, if they are as PEFT saves one."""
     name = _active_adapter(model)
     own = keys.shapes_in(model)
@@ -102,7 +104,7 @@ def _adapter(
         return None
     needed |= {key for key in own if key.startswith(f"prompt_encoder.{name}.")}
     _warn_of_scaling(source, vars(model.peft_config[name]))
-    return Converted({new: values[old] for old, new in names.items()}, needed)
+    return ConvertedWeights({new: values[old] for old, new in names.items()}, needed)
 
 
 def _active_adapter(model: Any) -> str:
@@ -159,7 +161,7 @@ class _Renamed(NamedTuple):
     """That of the converter which takes the key, if one does."""
 
 
-class _Input(NamedTuple):
+class _ConverterInput(NamedTuple):
     """One of the tensors that a converter takes."""
 
     key: str
@@ -214,11 +216,11 @@ def _published(
     do_rules_help = any(home(new.name) and not home(key) for key, new in renamed.items())
     do_rules_apply = source.is_pretrained or do_rules_help
     found: dict[str, object] = {}
-    groups: dict[str, list[_Input]] = {}
+    groups: dict[str, list[_ConverterInput]] = {}
     for key, (name, pattern) in renamed.items():
         target = home(name) if do_rules_apply else None
         if target and pattern and is_tensor(values[key]):
-            groups.setdefault(target, []).append(_Input(key, pattern, values[key]))
+            groups.setdefault(target, []).append(_ConverterInput(key, pattern, values[key]))
             continue
         target = target or home(key) or key
         if target in found:
@@ -227,7 +229,7 @@ def _published(
     for target, inputs in groups.items():
         rule = rules.converter_for(inputs[0].pattern)
         run = partial(_run, rule, model, target, source.location, inputs)
-        found |= _Conversion(run, [each.tensor for each in inputs]).outputs()
+        found |= _ConvertedTensors(run, [each.tensor for each in inputs]).outputs()
     return found
 
 
@@ -236,7 +238,7 @@ def _run(
     model: Any,
     target: str,
     location: str,
-    inputs: list[_Input],
+    inputs: list[_ConverterInput],
     tensors: list[torch.Tensor],
 ) -> dict[str, torch.Tensor]:
     rule = copy.deepcopy(rule)
@@ -252,7 +254,7 @@ def _run(
     return {key: value[0] if isinstance(value, list) else value for key, value in found.items()}
 
 
-class _Conversion(TensorReader):
+class _ConvertedTensors(TensorReader):
     """The tensors that are made from some of a file's, when they are read. Addresses are keys."""
 
     def __init__(

@@ -77,7 +77,7 @@ def not_imported(location: str, unknown: Sequence[str], *, can_trust: bool = Tru
     return f"{location} names {names}, which ckptmgr did not import or run.{advice}"
 
 
-class Listing(NamedTuple):
+class ListedFolder(NamedTuple):
     """A folder and what is in it. `sizes` has only its files."""
 
     folder: Folder
@@ -98,7 +98,7 @@ class Listing(NamedTuple):
         return self.of(self.folder.locate(name), self.options)
 
 
-class _Piece(NamedTuple):
+class _Receiver(NamedTuple):
     """Memory that is to receive a file's bytes from `offset` on."""
 
     offset: int
@@ -129,10 +129,10 @@ class OpenFile(NamedTuple):
 
     def ranges(self, ranges: Iterable[tuple[int, int]]) -> list[memoryview]:
         """Read each offset and size into memory of its own. Small neighbours share a request."""
-        targets = [_Piece(offset, _room(size)) for offset, size in ranges]
+        targets = [_Receiver(offset, _room(size)) for offset, size in ranges]
         requests = _requests(targets, self.folder.chunk_size(0))
 
-        def read(request: list[_Piece]) -> None:
+        def read(request: list[_Receiver]) -> None:
             first = request[0].offset
             size = request[-1].end - first
             if len(request) == 1:
@@ -149,13 +149,13 @@ class OpenFile(NamedTuple):
         return [target.view for target in targets]
 
 
-def _requests(targets: list[_Piece], most_bytes: int) -> list[list[_Piece]]:
+def _requests(targets: list[_Receiver], most_bytes: int) -> list[list[_Receiver]]:
     """Cut large targets up, and group neighbours, so that no request is over `most_bytes`."""
     pieces = []
     for offset, view in targets:
         for start in range(0, len(view), most_bytes):
-            pieces.append(_Piece(offset + start, view[start : start + most_bytes]))
-    requests: list[list[_Piece]] = []
+            pieces.append(_Receiver(offset + start, view[start : start + most_bytes]))
+    requests: list[list[_Receiver]] = []
     for piece in sorted(pieces, key=attrgetter("offset")):
         if requests and _can_join(requests[-1], piece, most_bytes):
             requests[-1].append(piece)
@@ -164,7 +164,7 @@ def _requests(targets: list[_Piece], most_bytes: int) -> list[list[_Piece]]:
     return requests
 
 
-def _can_join(request: list[_Piece], piece: _Piece, most_bytes: int) -> bool:
+def _can_join(request: list[_Receiver], piece: _Receiver, most_bytes: int) -> bool:
     gap = piece.offset - request[-1].end
     return 0 <= gap <= _GAP_BYTES and piece.end - request[0].offset <= most_bytes
 

@@ -12,7 +12,7 @@ import torch
 from ckptmgr.formats import keys
 from ckptmgr.formats.optimizers import is_optimizer
 from ckptmgr.objects.averages import COPY, SHADOWS
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 from ckptmgr.serialization.walk import find, only_scalars
 
@@ -93,7 +93,7 @@ def by_shape(
     preferred. The search goes below two levels only until it has found something.
     """
     seen = {id(data[name]) for name in taken if name in data}
-    pending = deque((str(name), value, 1) for name, value in data.items() if name != EXTRAS)
+    pending = deque((str(name), value, 1) for name, value in data.items() if name != OWN_KEY)
     found: dict[str, Any] = {}
     deepest = math.inf
     while pending:

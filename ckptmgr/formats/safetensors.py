@@ -79,7 +79,7 @@ def _parse(file: OpenFile) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     check_limit(file.location, "its header's size", header_bytes, MAX_HEADER_BYTES)
     entries = parse_json(read_bytes(file.reader, _LENGTH_BYTES, base))
     header = entries.pop(_METADATA, None) or {}
-    reader = _Bytes(file)
+    reader = _SafetensorsReader(file)
     tensors = {}
     end = base
     try:
@@ -104,7 +104,7 @@ def _parse(file: OpenFile) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     return tensors, header
 
 
-class _Bytes(TensorReader):
+class _SafetensorsReader(TensorReader):
     """A tensor's address is the offset of its bytes."""
 
     def __init__(self, file: OpenFile) -> None:

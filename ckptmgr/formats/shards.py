@@ -17,7 +17,7 @@ from ckptmgr.index.boxes import Box
 from ckptmgr.index.entries import TensorEntry
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import Shard
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.serialization.indexing import TensorRef
 from ckptmgr.serialization.lazy import LazyTensor, StoredChunk, TensorReader, batches, read_all
 from ckptmgr.serialization.pickling import pickle_tree
@@ -37,7 +37,7 @@ class StoredShard(NamedTuple):
     box: Box
 
 
-class _Part(NamedTuple):
+class _PlacedChunk(NamedTuple):
     """One of a tensor's several chunks, and where in that tensor its values go."""
 
     chunk: LazyTensor
@@ -65,7 +65,7 @@ def commit_records(
         "tensors": [(torch.Size(entry.shape), entry.dtype) for entry in stored],
     }
     # No `model` at the top, so that a script which calls torch.load cannot take this for whole.
-    top = {"epoch": data["epoch"], EXTRAS: {"note": _NOTE, "outline": outline}}
+    top = {"epoch": data["epoch"], OWN_KEY: {"note": _NOTE, "outline": outline}}
     shard_map = json.dumps(list(stored.values()), separators=(",", ":"))
     return {PICKLE: pickle_tree(top, keys), SHARD_MAP: shard_map.encode()}
 
@@ -81,7 +81,7 @@ class ShardReader(TensorReader):
     def tree(self, record: Any, shard_map: memoryview | None) -> object:
         """Return the data as one file would hold it, given the commit record's."""
         try:
-            outline = record[EXTRAS]["outline"]
+            outline = record[OWN_KEY]["outline"]
             all_shards = json.loads(bytes(shard_map or b""))
             tensors = []
             for (shape, dtype), shards in zip(outline["tensors"], all_shards, strict=True):
@@ -112,7 +112,7 @@ class ShardReader(TensorReader):
         found: dict[LazyTensor, torch.Tensor] = {}
         # By rank, the tensors that are one chunk each, and so are kept as they are read.
         single: dict[int, dict[LazyTensor, LazyTensor]] = defaultdict(dict)
-        parts: list[_Part] = []
+        parts: list[_PlacedChunk] = []
         for tensor in tensors:
             chunks = self.chunks(tensor)
             if len(chunks) == 1:
@@ -121,7 +121,7 @@ class ShardReader(TensorReader):
                 continue
             found[tensor] = tensor_over(allocate(tensor.nbytes), tensor.shape, tensor.dtype)
             whole = Shard.whole(found[tensor])
-            parts += [_Part(chunk.tensor, whole.cut(chunk.box)) for chunk in chunks]
+            parts += [_PlacedChunk(chunk.tensor, whole.cut(chunk.box)) for chunk in chunks]
         for rank, some in single.items():
             read = partial(_read_chunks, some)
             found |= read_shard(self._folder, self._metadata, self._location, rank, read)

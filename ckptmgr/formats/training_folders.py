@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ckptmgr.catalog.foreign_names import other_checkpoints
 from ckptmgr.formats.files import Files
-from ckptmgr.formats.reader import CheckpointReader, Format, Listing, joined
+from ckptmgr.formats.reader import CheckpointReader, Format, ListedFolder, joined
 from ckptmgr.formats.recognizing import DIFFUSERS_SETTINGS
 from ckptmgr.serialization.lazy import read
 
@@ -46,7 +46,7 @@ _PARTS = {
 }
 
 
-def open_training_folder(files: Files, listing: Listing) -> CheckpointReader | None:
+def open_training_folder(files: Files, listing: ListedFolder) -> CheckpointReader | None:
     """Open a folder's weights, and with them any state that lies beside. None if it has none."""
     weights = _weights(files, listing) or _named_adapter(files, listing)
     names = _names_of_parts(listing.sizes)
@@ -76,7 +76,7 @@ def open_training_folder(files: Files, listing: Listing) -> CheckpointReader | N
     )
 
 
-def _weights(files: Files, listing: Listing) -> CheckpointReader | None:
+def _weights(files: Files, listing: ListedFolder) -> CheckpointReader | None:
     """Return the weights that lie under one of transformers' names."""
     name = next((name for name in WEIGHTS if name in listing.sizes), None)
     if name is None:
@@ -88,7 +88,7 @@ def _weights(files: Files, listing: Listing) -> CheckpointReader | None:
     return replace(weights, is_pretrained=is_pretrained)
 
 
-def _named_adapter(files: Files, listing: Listing) -> CheckpointReader | None:
+def _named_adapter(files: Files, listing: ListedFolder) -> CheckpointReader | None:
     """Return a Trainer's one adapter, which has a subfolder unless it is called `default`."""
     if _TRAINER_STATE_FILE not in listing.sizes:
         return None
@@ -98,7 +98,7 @@ def _named_adapter(files: Files, listing: Listing) -> CheckpointReader | None:
     return _weights(files, adapters[0])
 
 
-def _models_in_subfolders(files: Files, listing: Listing) -> dict[str, CheckpointReader]:
+def _models_in_subfolders(files: Files, listing: ListedFolder) -> dict[str, CheckpointReader]:
     """Return each subfolder's weights. An average's have its settings beside them."""
     models = {}
     for name, inside in _subfolders(listing).items():
@@ -114,7 +114,7 @@ def _models_in_subfolders(files: Files, listing: Listing) -> dict[str, Checkpoin
     return models
 
 
-def _subfolders(listing: Listing) -> dict[str, Listing]:
+def _subfolders(listing: ListedFolder) -> dict[str, ListedFolder]:
     """Return the subfolders that are not checkpoints themselves."""
     names = listing.items.keys() - listing.sizes.keys() - set(other_checkpoints(listing.items))
     return {name: listing.below(name) for name in sorted(names)}
@@ -131,7 +131,7 @@ def _names_of_parts(sizes: Mapping[str, int]) -> dict[str, str]:
     return names
 
 
-def _read_now(listing: Listing, name: str, trust: bool) -> CheckpointReader:
+def _read_now(listing: ListedFolder, name: str, trust: bool) -> CheckpointReader:
     with ExitStack() as stack:
         part = Files(stack, trust).part(listing.folder, name)
         return replace(part, tree=read(part.tree))

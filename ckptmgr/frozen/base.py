@@ -28,7 +28,7 @@ _States = Mapping[str, Mapping[str, object]]
 """Each module's state dict, by the module's name."""
 
 
-class _Baseline(NamedTuple):
+class _AsBuilt(NamedTuple):
     """The frozen parameters as the script built them."""
 
     hashes: dict[Key, str]
@@ -39,8 +39,8 @@ class _Baseline(NamedTuple):
     """The replicas that this rank skips, because another rank hashes them."""
 
 
-class _Report(NamedTuple):
-    """What one rank tells rank 0 for the baseline."""
+class _AsBuiltReport(NamedTuple):
+    """What one rank tells rank 0 of its frozen parameters as built."""
 
     sums: dict[Key, Sums]
     sources: dict[str, str]
@@ -50,7 +50,7 @@ class _Report(NamedTuple):
 class Survey(NamedTuple):
     """What the ranks will know of the frozen parameters once a phase has ended."""
 
-    baseline: Result[_Baseline] | None = None
+    as_built: Result[_AsBuilt] | None = None
     changed: Result[set[Key]] | None = None
 
 
@@ -81,12 +81,12 @@ class FrozenBase:
         self._always_stored = always_stored
         self.hasher = Hasher()
         """It knows the base already, so a resume checks that with it too."""
-        self._baseline: _Baseline | None = None
+        self._as_built: _AsBuilt | None = None
         self._unchanged: dict[str, dict[str, str]] = {}
 
     def survey_as_built(self, phase: Phase) -> Survey:
         """Have the ranks hash the parameters that are frozen now, unless they have done so."""
-        if not self._skip_frozen or self._baseline is not None:
+        if not self._skip_frozen or self._as_built is not None:
             return Survey()
         modules = self._registry.shared_modules()
         states = {name: live_state(module) for name, module in modules.items()}
@@ -97,23 +97,23 @@ class FrozenBase:
         if not self._skip_frozen:
             return Survey()
         states = capture.whole
-        baseline = self._baseline
-        if baseline is None:
+        as_built = self._as_built
+        if as_built is None:
             return self._first_survey(phase, states)
         tensors = {
-            (name, key): states[name].get(key) for name, key in baseline.hashes if name in states
+            (name, key): states[name].get(key) for name, key in as_built.hashes if name in states
         }
-        measured = self._measure(tensors, baseline.excused)
+        measured = self._measure(tensors, as_built.excused)
         own = {key: sums for key, sums in measured.items() if sums.boxes}
-        return Survey(changed=phase.reduce(own, partial(_changed, baseline.hashes)))
+        return Survey(changed=phase.reduce(own, partial(_changed, as_built.hashes)))
 
     def record(self, survey: Survey) -> bool:
         """Keep what a survey found. Tell whether other tensors are now to be left out."""
-        if survey.baseline is not None:
-            self._baseline = survey.baseline.value
-            unchanged = _by_module(self._baseline.hashes, self._baseline.changed)
-        elif survey.changed is not None and self._baseline is not None:
-            unchanged = _by_module(self._baseline.hashes, survey.changed.value)
+        if survey.as_built is not None:
+            self._as_built = survey.as_built.value
+            unchanged = _by_module(self._as_built.hashes, self._as_built.changed)
+        elif survey.changed is not None and self._as_built is not None:
+            unchanged = _by_module(self._as_built.hashes, survey.changed.value)
         else:
             return False
         is_new = unchanged != self._unchanged
@@ -151,9 +151,9 @@ class FrozenBase:
         for name, source in sources.items():
             for key in frozen_keys.get(source, ()):
                 tensors[name, key] = states[name].get(key)
-        report = _Report(self._measure(tensors), sources)
-        baselines = partial(_baselines, is_rank_0s=self._skip_frozen != "all")
-        return Survey(baseline=phase.scatter(report, baselines))
+        report = _AsBuiltReport(self._measure(tensors), sources)
+        by_rank = partial(_as_built_by_rank, is_rank_0s=self._skip_frozen != "all")
+        return Survey(as_built=phase.scatter(report, by_rank))
 
     def _measure(
         self, tensors: Mapping[Key, object], excused: Collection[tuple[Key, Box]] = ()
@@ -183,7 +183,7 @@ def _changed(expected: Mapping[Key, str], ranks: Mapping[int, Mapping[Key, Sums]
     return {key for key, stored_hash in expected.items() if now.get(key) != stored_hash}
 
 
-def _baselines(reports: dict[int, _Report], is_rank_0s: bool) -> list[_Baseline]:
+def _as_built_by_rank(reports: dict[int, _AsBuiltReport], is_rank_0s: bool) -> list[_AsBuilt]:
     """On rank 0, join the hashes, and give each replica to one of the ranks that hold it.
 
     With `is_rank_0s`, a replica that differs from rank 0's is not stored for that reason.
@@ -213,7 +213,7 @@ def _baselines(reports: dict[int, _Report], is_rank_0s: bool) -> list[_Baseline]
             if rank != hasher:
                 excused[rank].add((replica.key, replica.box))
     changed = {key for key, stored_hash in expected.items() if now.get(key) != stored_hash}
-    return [_Baseline(expected, changed, own) for own in excused]
+    return [_AsBuilt(expected, changed, own) for own in excused]
 
 
 def _differing(own: Mapping[Key, Sums], main: Mapping[Key, Sums]) -> set[Key]:

@@ -35,7 +35,7 @@ _BLOCK = 64  # tensors in one bit mask
 
 Wants = dict[tuple[Part, int], int]
 """What a rank wants in one pass: for a part and a block of tensor numbers, a mask of those."""
-Position = tuple[str, int]
+FilePosition = tuple[str, int]
 """A file and an offset. Chunks with the same position must be read together."""
 
 
@@ -66,7 +66,7 @@ class Reading(NamedTuple):
     """By pass."""
 
 
-class Pass(NamedTuple):
+class ReadPass(NamedTuple):
     """What all ranks must know of one exchange."""
 
     step_count: int = 0
@@ -79,7 +79,7 @@ class Assignment(NamedTuple):
     """What every rank is told. Each byte is read by one rank alone."""
 
     tensors: dict[int, Reading]
-    passes: list[Pass]
+    passes: list[ReadPass]
 
 
 class Readers(NamedTuple):
@@ -101,7 +101,7 @@ def wants_of(parts: Mapping[int, Part]) -> Wants:
 
 
 def assign(
-    tensors: Sequence[tuple[Stored, Sequence[Position]]],
+    tensors: Sequence[tuple[Stored, Sequence[FilePosition]]],
     wants: Sequence[Sequence[Wants]],
     readers: Readers,
 ) -> tuple[Assignment, list[dict[int, Reading]]]:
@@ -138,7 +138,7 @@ def assign(
 
 
 def _wanters(
-    tensors: Sequence[tuple[Stored, Sequence[Position]]], by_rank: Sequence[Wants]
+    tensors: Sequence[tuple[Stored, Sequence[FilePosition]]], by_rank: Sequence[Wants]
 ) -> dict[int, Holders]:
     groups: dict[tuple[Part, int, int], list[int]] = defaultdict(list)
     for rank, wants in enumerate(by_rank):
@@ -217,9 +217,9 @@ class _Planner:
 
     def number_steps(
         self, readings: Mapping[int, Reading], shares: Mapping[int, list[list[Key]]], number: int
-    ) -> Pass:
+    ) -> ReadPass:
         """Cut what each reader supplies in one pass into steps of a bounded size."""
-        found = Pass()
+        found = ReadPass()
         for reader, units in shares.items():
             step = -1
             used = steps.STEP_BYTES

@@ -8,7 +8,13 @@ from torch import nn
 
 from ckptmgr.errors import join_truncated
 from ckptmgr.loading.misfits import Misfits, noting_misfit
-from ckptmgr.objects.averages import Part, copy_in, has_shadows, looks_like_average, may_follow
+from ckptmgr.objects.averages import (
+    PartialAverage,
+    copy_in,
+    has_shadows,
+    looks_like_average,
+    may_follow,
+)
 from ckptmgr.objects.handlers.modules import ModuleHandler
 from ckptmgr.objects.loads import LoadContext, Mismatch
 from ckptmgr.objects.metadata import Saved
@@ -100,7 +106,7 @@ def find_average(registry: Registry, name: str) -> Average | None:
     return None
 
 
-def _parts(average: object, weights: nn.Module, model: nn.Module) -> list[Part]:
+def _parts(average: object, weights: nn.Module, model: nn.Module) -> list[PartialAverage]:
     """Return each way to place an average inside a model, as a GAN averages its generator alone."""
     own = live_state(weights)
     whole = live_state(model)
@@ -109,7 +115,7 @@ def _parts(average: object, weights: nn.Module, model: nn.Module) -> list[Part]:
         if type(part) is not type(unwrap(weights)) or not may_follow(average, part):
             continue
         if not _unfit({prefix + key: value for key, value in own.items()}, whole):
-            found.append(Part(prefix, weights))
+            found.append(PartialAverage(prefix, weights))
     return found
 
 

@@ -42,7 +42,7 @@ class Delivery(Protocol):
         """Fill those. It cannot be undone."""
 
 
-class InMemory(NamedTuple):
+class DirectDelivery(NamedTuple):
     """The values of a lone process that has read them all."""
 
     read: Values

@@ -26,10 +26,10 @@ from ckptmgr.index.holders import WHOLE, Part, as_ranks
 from ckptmgr.index.shards import held_by, part_of, shards_of
 from ckptmgr.loading.assignment import (
     Assignment,
-    Pass,
-    Position,
+    FilePosition,
     Readers,
     Reading,
+    ReadPass,
     Stored,
     Wants,
     assign,
@@ -39,7 +39,7 @@ from ckptmgr.loading.delivery import (
     EARLY,
     LATE,
     Delivery,
-    InMemory,
+    DirectDelivery,
     PlannedDelivery,
     Values,
     fill_all,
@@ -120,7 +120,7 @@ class _Wish(NamedTuple):
     wants: list[Wants]
     """By pass."""
     can_read: bool
-    table: list[tuple[Stored, list[Position]]]
+    table: list[tuple[Stored, list[FilePosition]]]
 
 
 class _Read(NamedTuple):
@@ -130,7 +130,7 @@ class _Read(NamedTuple):
     evidence: list[Evidence]
 
 
-class _Report(NamedTuple):
+class _Findings(NamedTuple):
     could_read: bool
     evidence: list[Evidence]
 
@@ -151,7 +151,7 @@ class _DirectFetch:
             late = {saved: real[saved] for saved in targets.late}
             for saved, tensors in targets.early.items():
                 fill_all(tensors, real[saved])
-            return InMemory(with_tensors(values, real.__getitem__), late, targets)
+            return DirectDelivery(with_tensors(values, real.__getitem__), late, targets)
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class _PlannedFetch:
         return delivery
 
     def _verify(
-        self, plan: ReadPlan, judge: Callable[[dict[int, _Report]], bool]
+        self, plan: ReadPlan, judge: Callable[[dict[int, _Findings]], bool]
     ) -> Delivery | None:
         if any(map(self._wants_links, plan.passes)):
             verifying = self.links.connecting(self.coordinator, "verify")
@@ -188,11 +188,11 @@ class _PlannedFetch:
         with verifying as phase:
             try:
                 held, evidence = self._read(plan)
-                report = _Report(could_read=True, evidence=evidence)
+                report = _Findings(could_read=True, evidence=evidence)
             except CheckpointError:
                 if self.coordinator.rank == self.opener:
                     raise
-                report = _Report(could_read=False, evidence=[])
+                report = _Findings(could_read=False, evidence=[])
             is_sound = phase.reduce(report, judge)
         if not is_sound.value:
             return None
@@ -206,12 +206,12 @@ class _PlannedFetch:
             whole=self.whole,
         )
 
-    def _wants_links(self, each: Pass) -> bool:
+    def _wants_links(self, each: ReadPass) -> bool:
         """A broadcast is left to a group that sends from device to device."""
         is_job_slower = self.job is not None and not self.job.needs_relay
         return each.has_pairs or (each.has_broadcasts and is_job_slower)
 
-    def _routes(self, each: Pass) -> Routes:
+    def _routes(self, each: ReadPass) -> Routes:
         if not (each.has_pairs or each.has_broadcasts):
             return Routes()
         assert self.job is not None
@@ -272,7 +272,7 @@ def _request_plan(
     return lambda: ReadPlan(common.value, own.value, coordinator.rank)
 
 
-def _is_sound(reports: dict[int, _Report]) -> bool:
+def _is_sound(reports: dict[int, _Findings]) -> bool:
     if not all(report.could_read for report in reports.values()):
         return False
     try:
@@ -281,7 +281,7 @@ def _is_sound(reports: dict[int, _Report]) -> bool:
         return False
 
 
-def _require_sound(reports: dict[int, _Report]) -> bool:
+def _require_sound(reports: dict[int, _Findings]) -> bool:
     confirm(each for report in reports.values() for each in report.evidence)
     return True
 

@@ -19,7 +19,7 @@ from ckptmgr.loading.selection import no_model, not_registered
 from ckptmgr.logs import Notice
 from ckptmgr.objects.averages import SHADOWS, has_shadows, shadow_names
 from ckptmgr.objects.internals import own_children
-from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, KEYWORDS, RNG, Registry
+from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, OWN_KEY, RNG, Registry
 from ckptmgr.serialization.unpickling import untrusted
 from ckptmgr.serialization.walk import Unknown, find
 
@@ -61,7 +61,7 @@ def translate(
     contents = contents_of(reader)
     _add_contents_of_containers(registry, contents)
     warnings = []
-    if EXTRAS not in contents.data:
+    if OWN_KEY not in contents.data:
         _add_joined_modules(registry, wanted, contents)
         warnings += _add_by_shape(registry, request, reader.location, contents)
 
@@ -170,7 +170,7 @@ def _require_training(
     optional = {*request.skip, *request.allow_missing}
     absent = [name for name, key in wanted.items() if contents.data.get(key) in (None, {})]
     lacking = [name for name in absent if name not in optional and name not in contents.never_saves]
-    lacks_optimizer = "optimizer" in lacking and EXTRAS not in contents.data
+    lacks_optimizer = "optimizer" in lacking and OWN_KEY not in contents.data
     if number is not None and not lacks_optimizer:
         return number
     if "model" in lacking:
@@ -192,7 +192,7 @@ def _in_our_layout(
     registry: Registry, wanted: Mapping[str, str], location: str, contents: Contents
 ) -> dict[object, Any]:
     """Return the entries that the resume uses. The others are None, for errors to list them."""
-    used = {*wanted.values(), EXTRAS}
+    used = {*wanted.values(), OWN_KEY}
     if contents.is_prefixed:  # in Lightning's files, all the weights lie inside one state dict
         used.add("model")
     data: dict[object, Any] = dict.fromkeys(key for key in contents.data if isinstance(key, str))
@@ -206,7 +206,7 @@ def _in_our_layout(
     args = contents.data.get("args")
     if registry.args is not None and not find(args, Unknown):
         data["args"] = args  # to compare
-    if EXTRAS in contents.data:
+    if OWN_KEY in contents.data:
         return data
 
     about = {}
@@ -220,7 +220,7 @@ def _in_our_layout(
             if counters or contents.counters:
                 about[name] = {"counters": counters or contents.counters}
     ranks = [{"state": {RNG: each}, "about": {RNG: {}}} for each in random_streams(contents.data)]
-    data[EXTRAS] = {"about": about, "ranks": ranks}
+    data[OWN_KEY] = {"about": about, "ranks": ranks}
     return data
 
 
@@ -257,7 +257,7 @@ def _gaps(registry: Registry, request: ResumeRequest, location: str, contents: C
         warnings.append(Notice("never-saved", text))
 
     unregistered = [name for name in held if name not in request.skip and not under[name]]
-    if unregistered and EXTRAS not in contents.data:
+    if unregistered and OWN_KEY not in contents.data:
         warnings.append(not_registered(location, unregistered))
     dropped = [name for name in held if wanted.keys().isdisjoint(under[name])]
     return _Gaps(never_saved, dropped, warnings)

@@ -21,7 +21,7 @@ from ckptmgr.loading.selection import Elsewhere, RankStates, for_rank
 from ckptmgr.loading.stored import StoredTensors, from_bytes
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import RankState
-from ckptmgr.objects.registry import EXTRAS, RNG
+from ckptmgr.objects.registry import OWN_KEY, RNG
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.unpickling import untrusted
 
@@ -82,7 +82,7 @@ def open_next(
     if has_nodes:
         search = pick_among_nodes(run, request, failure)
     with coordinator.phase("open") as phase:
-        survey = run.base.survey_as_built(phase)  # while the objects are still untouched
+        survey = run.frozen.survey_as_built(phase)  # while the objects are still untouched
         if not has_nodes:
             search = pick(run, request, failure)
         device = run.registry.device()
@@ -91,7 +91,7 @@ def open_next(
         own = phase.scatter(attempt.rank_states, partial(_deal_states, coordinator.size))
         members = stages.members_of(run.registry) if coordinator.size > 1 else {}
         has_stages = phase.reduce(stages.key_digests(members), stages.differ)
-    run.base.record(survey)
+    run.frozen.record(survey)
     news = posted.value
     if isinstance(news, Adoption):
         return NewRun(search, news)
@@ -147,7 +147,7 @@ def _attempt(
         reader = files.enter_context(opening)
         described = _describe(run, request, candidate, reader)
         data, access = _for_all_ranks(described.data, reader.size, device)
-        rank_states = data[EXTRAS].pop("ranks", [])
+        rank_states = data[OWN_KEY].pop("ranks", [])
         if run.coordinator.size > 1 and access.stored is not None:
             rank_states = _with_streams_read(rank_states, run.coordinator.size, access.stored)
     except UNREADABLE as error:
@@ -184,7 +184,7 @@ def _for_all_ranks(
     tree, access = gain_access(state, size, device)
     if "args" in data:
         tree["args"] = read(data["args"])
-    tree[EXTRAS] = dict(tree.get(EXTRAS) or {})
+    tree[OWN_KEY] = dict(tree.get(OWN_KEY) or {})
     return tree, access
 
 

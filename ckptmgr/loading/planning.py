@@ -18,11 +18,11 @@ from ckptmgr.loading.opening import Opened, widest_access
 from ckptmgr.loading.outcome import Before, note_before
 from ckptmgr.loading.request import ResumeRequest, Run
 from ckptmgr.loading.restore import Planned, Restore
-from ckptmgr.loading.selection import Offer, Selection, select
+from ckptmgr.loading.selection import Available, Selection, select
 from ckptmgr.logs import Notice
 from ckptmgr.objects.extras.loading import ExtrasResume
 from ckptmgr.objects.extras.report import Source
-from ckptmgr.objects.registry import EXTRAS, Registry
+from ckptmgr.objects.registry import OWN_KEY, Registry
 from ckptmgr.objects.settings.settling import Terms
 from ckptmgr.objects.settings.sizes import saved_epoch_length
 
@@ -66,7 +66,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
             device=opened.device,
             opener=opened.candidate.home.rank,
             peers=registry,
-            hasher=run.base.hasher,
+            hasher=run.frozen.hasher,
             number=opened.number,
             supplement=extras,
         )
@@ -100,11 +100,11 @@ def _select(run: Run, request: ResumeRequest, opened: Opened) -> Selection:
     location = opened.file.path
     translation = opened.translation
     if translation is None:
-        offer = Offer(location, opened.data, opened.ranks)
-        return select(run.registry, request, offer, opened.elsewhere)
+        available = Available(location, opened.data, opened.ranks)
+        return select(run.registry, request, available, opened.elsewhere)
     respelled = respell(run.registry, request, location, opened.data, translation)
-    offer = Offer(location, respelled.data, opened.ranks, translation.never_saved)
-    values, warnings, left_out = select(run.registry, request, offer, opened.elsewhere)
+    available = Available(location, respelled.data, opened.ranks, translation.never_saved)
+    values, warnings, left_out = select(run.registry, request, available, opened.elsewhere)
     warnings = [*translation.warnings, *respelled.warnings, *warnings]
     return Selection(values, warnings, [*left_out, *translation.dropped])
 
@@ -114,7 +114,7 @@ def _what_is_resized(run: Run, opened: Opened) -> str | None:
     size = run.coordinator.size
     if opened.ranks.saved_by not in (0, size):
         return f"the number of ranks was {opened.ranks.saved_by} and is {size}"
-    about = {**opened.data[EXTRAS].get("about", {}), **opened.ranks.own["about"]}
+    about = {**opened.data[OWN_KEY].get("about", {}), **opened.ranks.own["about"]}
     for name, length in run.registry.epoch_lengths.items():
         saved = saved_epoch_length(about.get(name, {}))
         if saved not in (None, length):

@@ -32,7 +32,7 @@ class Run(NamedTuple):
     coordinator: Coordinator
     folders: RunFolders
     tracker: Tracker
-    base: FrozenBase
+    frozen: FrozenBase
     links: Links
     reach: Reach
     extras: Extras

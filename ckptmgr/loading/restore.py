@@ -110,7 +110,7 @@ class Restore:
                     if handler.always_binds or not access.is_direct:
                         saved = Saved(handler.bind(saved, targets), saved.metadata)
                     bound[name] = self.supplement.bind(name, saved, targets)
-        wanted = Wanted(targets.settle(bound), targets, checks or {})
+        wanted = Wanted(targets.allocate(bound), targets, checks or {})
         fetch = plan_fetch(
             self.coordinator,
             phase,
@@ -242,7 +242,7 @@ class Restore:
 
 
 def _rehearse(load: Load) -> None:
-    undo = load.snapshot()
+    undo = load.make_undo()
     try:
         load.apply()
     finally:
@@ -251,7 +251,7 @@ def _rehearse(load: Load) -> None:
 
 def _undo_of(load: Load) -> Action:
     try:
-        return load.snapshot()
+        return load.make_undo()
     except (MemoryError, torch.OutOfMemoryError):  # the load could not be undone
         raise
     except Exception:  # an object that has no state yet has none to lose

@@ -8,7 +8,7 @@ from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.logs import Notice
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import LOCAL, RankState, Saved
-from ckptmgr.objects.registry import EXTRAS, FILE_KEYS, RNG, Registry
+from ckptmgr.objects.registry import FILE_KEYS, OWN_KEY, RNG, Registry
 from ckptmgr.ranks.own_values import with_own_values
 
 Elsewhere = Mapping[str, Collection[object]]
@@ -25,7 +25,7 @@ class RankStates(NamedTuple):
     """This rank's, or rank 0's if fewer ranks saved it."""
 
 
-class Offer(NamedTuple):
+class Available(NamedTuple):
     """What a checkpoint offers one rank, in our own layout."""
 
     location: str
@@ -56,24 +56,24 @@ def for_rank(saved: Sequence[RankState], rank: int, world_size: int) -> RankStat
 
 
 def select(
-    registry: Registry, request: ResumeRequest, offer: Offer, elsewhere: Elsewhere
+    registry: Registry, request: ResumeRequest, available: Available, elsewhere: Elsewhere
 ) -> Selection:
     """Return the values for the objects that are not skipped, or raise if one has none."""
-    shared = _shared_values(registry, request, offer)
-    _check_world_size(registry, request, offer, shared)
-    own = offer.ranks.own if offer.ranks.saved_by == offer.ranks.world_size else None
-    values, warnings = with_own_values(registry, shared, own, offer.location)
+    shared = _shared_values(registry, request, available)
+    _check_world_size(registry, request, available, shared)
+    own = available.ranks.own if available.ranks.saved_by == available.ranks.world_size else None
+    values, warnings = with_own_values(registry, shared, own, available.location)
     for name in values.keys() & elsewhere.keys():
         values[name] = stages.own_part(registry.shared[name], values[name], elsewhere[name])
-    values |= _per_rank_values(registry, request, offer)
-    _require_all(registry, request, offer, values)
-    warnings += _stream_warnings(request, offer, values)
-    about = offer.data[EXTRAS].get("about", {})
+    values |= _per_rank_values(registry, request, available)
+    _require_all(registry, request, available, values)
+    warnings += _stream_warnings(request, available, values)
+    about = available.data[OWN_KEY].get("about", {})
     known = {*registry.shared, *request.skip, *elsewhere}
     unregistered = [name for name in about if name not in known]
     if unregistered:
-        warnings.append(not_registered(offer.location, unregistered))
-    return Selection(values, warnings, _left_out(registry, offer, {*values, *elsewhere}))
+        warnings.append(not_registered(available.location, unregistered))
+    return Selection(values, warnings, _left_out(registry, available, {*values, *elsewhere}))
 
 
 def no_model(location: str, entries: Iterable[object]) -> MismatchError:
@@ -94,20 +94,24 @@ def not_registered(location: str, names: Iterable[str]) -> Notice:
     )
 
 
-def _shared_values(registry: Registry, request: ResumeRequest, offer: Offer) -> dict[str, Saved]:
-    about = offer.data[EXTRAS].get("about", {})
+def _shared_values(
+    registry: Registry, request: ResumeRequest, available: Available
+) -> dict[str, Saved]:
+    about = available.data[OWN_KEY].get("about", {})
     values = {}
     for name in registry.shared:
         key = FILE_KEYS.get(name, name)
-        if name in request.skip or key not in offer.data:
+        if name in request.skip or key not in available.data:
             continue
-        if name in about or offer.data[key] is not None:  # other tools write None for "absent"
-            values[name] = Saved(offer.data[key], about.get(name, {}))
+        if name in about or available.data[key] is not None:  # other tools write None for "absent"
+            values[name] = Saved(available.data[key], about.get(name, {}))
     return values
 
 
-def _per_rank_values(registry: Registry, request: ResumeRequest, offer: Offer) -> dict[str, Saved]:
-    ranks = offer.ranks
+def _per_rank_values(
+    registry: Registry, request: ResumeRequest, available: Available
+) -> dict[str, Saved]:
+    ranks = available.ranks
     state = ranks.own["state"]
     values = {
         name: Saved(state[name], ranks.own["about"][name])
@@ -115,14 +119,14 @@ def _per_rank_values(registry: Registry, request: ResumeRequest, offer: Offer) -
         if name in state and name not in request.skip
     }
     if RNG in values and ranks.rank >= ranks.saved_by:
-        values[RNG] = Saved(state[RNG], {"branch": (ranks.rank, offer.data.get("epoch"))})
+        values[RNG] = Saved(state[RNG], {"branch": (ranks.rank, available.data.get("epoch"))})
     return values
 
 
 def _check_world_size(
-    registry: Registry, request: ResumeRequest, offer: Offer, shared: Mapping[str, Saved]
+    registry: Registry, request: ResumeRequest, available: Available, shared: Mapping[str, Saved]
 ) -> None:
-    ranks = offer.ranks
+    ranks = available.ranks
     if ranks.saved_by in (0, ranks.world_size):
         return
     saved_per_rank = registry.per_rank.keys() & ranks.own["state"].keys()
@@ -133,58 +137,63 @@ def _check_world_size(
         name = with_experts[0]
         keys = join_truncated(shared[name].metadata[LOCAL])
         raise WorldSizeError(
-            f"{_change(offer)}, but each rank had its own {keys} in {name}. Resume on "
+            f"{_change(available)}, but each rank had its own {keys} in {name}. Resume on "
             f"{ranks.saved_by}, or call load_weights, which gives rank 0's, and then {call}."
         )
     if stranded:
         raise WorldSizeError(
-            f"{_change(offer)}, so its rank_state cannot be restored. Resume on {ranks.saved_by}, "
-            f"or go on without it: {call}. An ElasticLoader keeps its position on any number of "
-            "ranks."
+            f"{_change(available)}, so its rank_state cannot be restored. Resume on "
+            f"{ranks.saved_by}, or go on without it: {call}. An ElasticLoader keeps its position "
+            "on any number of ranks."
         )
 
 
 def _require_all(
-    registry: Registry, request: ResumeRequest, offer: Offer, values: Collection[str]
+    registry: Registry, request: ResumeRequest, available: Available, values: Collection[str]
 ) -> None:
-    optional = {*request.allow_missing, *offer.never_saved}
+    optional = {*request.allow_missing, *available.never_saved}
     settled = {*values, *request.skip, *optional, RNG}
     needed = [name for name, handler in registry.handlers.items() if not handler.is_optional]
     lacking = [name for name in needed if name not in settled]
     if "model" in lacking:
-        raise no_model(offer.location, offer.data)
+        raise no_model(available.location, available.data)
     if lacking:
         call = request.call_with("allow_missing", sorted({*optional, *lacking}))
         raise MismatchError(
-            f"{offer.location} has no state for {join_truncated(lacking)}; it holds "
-            f"{join_truncated(offer.data, 12)}. To go on without, call {call}."
+            f"{available.location} has no state for {join_truncated(lacking)}; it holds "
+            f"{join_truncated(available.data, 12)}. To go on without, call {call}."
         )
 
 
-def _stream_warnings(request: ResumeRequest, offer: Offer, values: Collection[str]) -> list[Notice]:
-    ranks = offer.ranks
+def _stream_warnings(
+    request: ResumeRequest, available: Available, values: Collection[str]
+) -> list[Notice]:
+    ranks = available.ranks
     if RNG in values and ranks.world_size > ranks.saved_by:
         text = (
-            f"{_change(offer)}. Each new rank gets random streams of its own, derived from the "
+            f"{_change(available)}. Each new rank gets random streams of its own, derived from the "
             "checkpoint and its rank."
         )
         return [Notice("new-random-streams", text)]
     if not ranks.saved_by and RNG not in request.skip and RNG not in request.allow_missing:
-        text = f"{offer.location} holds no random streams, so they stay as the script seeded them."
+        text = (
+            f"{available.location} holds no random streams, so they stay as the script seeded them."
+        )
         return [Notice("no-random-streams", text)]
     return []
 
 
-def _left_out(registry: Registry, offer: Offer, loaded: Collection[str]) -> list[str]:
-    saved = [*offer.data[EXTRAS].get("about", {}), *offer.ranks.own["state"]]
+def _left_out(registry: Registry, available: Available, loaded: Collection[str]) -> list[str]:
+    saved = [*available.data[OWN_KEY].get("about", {}), *available.ranks.own["state"]]
     left_out = [name for name in saved if name not in loaded and name != RNG]
-    if offer.data.get("args") is not None and registry.args is None:
+    if available.data.get("args") is not None and registry.args is None:
         left_out.append("args")
-    if offer.ranks.world_size < offer.ranks.saved_by:
+    if available.ranks.world_size < available.ranks.saved_by:
         left_out.append("the other ranks' own state")
     return left_out
 
 
-def _change(offer: Offer) -> str:
-    ranks = offer.ranks
-    return f"{offer.location} was saved by {ranks.saved_by} ranks, and {ranks.world_size} resume it"
+def _change(available: Available) -> str:
+    ranks = available.ranks
+    location = available.location
+    return f"{location} was saved by {ranks.saved_by} ranks, and {ranks.world_size} resume it"

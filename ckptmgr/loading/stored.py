@@ -10,7 +10,7 @@ from ckptmgr.devices import tensor_over
 from ckptmgr.distributed.steps import Key
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.tensors import bytes_of, tie_of
-from ckptmgr.loading.assignment import Position, Stored
+from ckptmgr.loading.assignment import FilePosition, Stored
 from ckptmgr.serialization.lazy import (
     Base,
     LazyTensor,
@@ -30,7 +30,7 @@ class StoredTensors:
         self._tensors = tensors
         self._chunks: dict[int, list[StoredChunk]] = {}
 
-    def table(self) -> list[tuple[Stored, list[Position]]]:
+    def table(self) -> list[tuple[Stored, list[FilePosition]]]:
         """Return how each tensor is cut into chunks, and where those lie in the files."""
         table = []
         for number, tensor in enumerate(self._tensors):
@@ -42,7 +42,7 @@ class StoredTensors:
     def as_bytes(self, tree: object) -> Any:
         """Read a part of the numbered tree, in a form that can be sent. See `from_bytes`."""
         real = read(fill(tree, lambda numbered: self._tensors[numbered.address]))
-        return walk(real, torch.Tensor, lambda _, tensor: _Bytes.of(tensor))
+        return walk(real, torch.Tensor, lambda _, tensor: _SmallTensor.of(tensor))
 
     def chunk(self, chunk: Key) -> StoredChunk:
         """Return one chunk's box, and the lazy tensor with its values."""
@@ -67,7 +67,7 @@ class StoredTensors:
 
 
 @dataclass(frozen=True)
-class _Bytes:
+class _SmallTensor:
     """A small tensor. torch cannot unpickle a tensor of every dtype by itself."""
 
     data: bytes
@@ -84,7 +84,7 @@ class _Bytes:
 
 def from_bytes(tree: object) -> Any:
     """Return a tree with a real tensor for each that `StoredTensors.as_bytes` has read."""
-    return walk(tree, _Bytes, lambda _, each: each.tensor())
+    return walk(tree, _SmallTensor, lambda _, each: each.tensor())
 
 
 class _InMemory(TensorReader):

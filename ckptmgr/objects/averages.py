@@ -38,7 +38,7 @@ class Shadows(nn.Module):
             )
 
 
-class Part(nn.Module):
+class PartialAverage(nn.Module):
     """An average of one of a model's modules, under the keys that the whole model has for it."""
 
     def __init__(self, prefix: str, average: nn.Module) -> None:

@@ -18,7 +18,7 @@ from ckptmgr.objects.fsdp import is_trainable
 from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.metadata import ObjectMetadata, RankState, Saved
 from ckptmgr.objects.module_state import bare_parameters
-from ckptmgr.objects.registry import EXTRAS, Registry
+from ckptmgr.objects.registry import OWN_KEY, Registry
 from ckptmgr.serialization.indexing import Indexed, build_index
 from ckptmgr.serialization.plain import to_plain
 
@@ -64,7 +64,7 @@ class Capture:
         """Return the shared `objects` and this rank's own state, with their tensors taken out."""
         data = {name: saved.value for name, saved in objects.items()}
         about = {name: saved.metadata for name, saved in objects.items()}
-        data[EXTRAS] = {"about": about, "ranks": {self._rank: self.own}}
+        data[OWN_KEY] = {"about": about, "ranks": {self._rank: self.own}}
         if self._registry.args is not None and self._rank == 0:
             data["args"] = record_args(self._registry.args)
         return build_index(data, self._role, _may_shard if for_shards else None)
@@ -96,7 +96,7 @@ class Capture:
         states = []  # kept, since `sharded` goes by id
         for name, handler in handlers.items():
             try:
-                states.append(handler.take())
+                states.append(handler.capture_described())
             except CheckpointError:
                 raise
             except Exception as error:
@@ -156,5 +156,5 @@ class Capture:
 
 
 def _may_shard(path: KeyPath) -> bool:
-    is_metadata = path[:2] == (EXTRAS, "about") and path[3:4] != ("extras",)
+    is_metadata = path[:2] == (OWN_KEY, "about") and path[3:4] != ("extras",)
     return path[0] != "args" and not is_metadata

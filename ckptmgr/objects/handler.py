@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.logs import Notice
 from ckptmgr.objects.containers import can_fill, is_container
-from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.deepspeed.engines import EngineView
 from ckptmgr.objects.homes import where_saved, with_home
 from ckptmgr.objects.inner_optimizers import inner_optimizers
 from ckptmgr.objects.inventory import Inventory
@@ -36,7 +36,7 @@ class Peers:
         """Return the object that was given as `model`, if any."""
         return None
 
-    def engines(self) -> Sequence[Engine]:
+    def engines(self) -> Sequence[EngineView]:
         """Return the DeepSpeed engines among the objects."""
         return ()
 
@@ -181,7 +181,7 @@ class Handler(ABC):
         """Return what `prepare` will want to find in `saved.metadata`."""
         return {}
 
-    def take(self) -> Saved:
+    def capture_described(self) -> Saved:
         """Return `capture` and `describe` together. Override it if one pass finds both."""
         return Saved(self.capture(), self.describe())
 
@@ -228,9 +228,9 @@ class Handler(ABC):
         """Return a load that runs in the checks, since nothing else can show that a value fits."""
         is_optimizer = self.keyword == "optimizer" or self.optimizer is not None
         when = When.TWICE if is_optimizer else When.IN_CHECKS
-        return Load(apply, when, self.snapshot)
+        return Load(apply, when, self.make_undo)
 
-    def snapshot(self) -> Action:
+    def make_undo(self) -> Action:
         """Return the action that puts the object back as it is now."""
         state, notes = as_plain_as_it_goes(self.capture())
         saved = Saved(state, {"types": notes, **self.describe(), **self.where_saved(state)})

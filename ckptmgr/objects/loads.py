@@ -53,7 +53,7 @@ class Load:
 
     apply: Action
     when: When = When.AFTER_CHECKS
-    snapshot: Callable[[], Action] = _nothing_to_undo
+    make_undo: Callable[[], Action] = _nothing_to_undo
     """Called just before an `apply` in the checks. It returns the action that undoes it."""
     around: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered when the checks have passed, before any live tensor is filled."""

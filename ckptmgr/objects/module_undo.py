@@ -24,7 +24,7 @@ def can_undo(root: nn.Module) -> bool:
     return all(type(tensor) in PLAIN_TENSORS for _, tensor in named_tensors(root))
 
 
-def snapshot_module(module: nn.Module, spared: Collection[int] = ()) -> Action:
+def undo_for_module(module: nn.Module, spared: Collection[int] = ()) -> Action:
     """Copy a module to the host, apart from the tensors with `spared` ids. Return the undo.
 
     The undo avoids the module's own load, which may convert values.

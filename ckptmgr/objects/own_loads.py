@@ -62,7 +62,7 @@ class OwnLoad:
         value = own_copy(first.value, live, placed, lambda tensor, _: first.moves.get(id(tensor)))
         self._load(revive(value, saved.metadata.get("types", []), live))
 
-    def snapshot(self) -> Action:
+    def make_undo(self) -> Action:
         """Copy the object's state to the host, and return the action that puts it back."""
         live = self.live_state()
         if live is None:  # an object that has no state yet has none to lose

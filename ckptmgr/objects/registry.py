@@ -15,7 +15,7 @@ from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.logs import Notice
 from ckptmgr.objects.args import record_args
-from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.deepspeed.engines import EngineView
 from ckptmgr.objects.deepspeed.registering import find_engines, missing_parts
 from ckptmgr.objects.handler import Handler, Peers, Registration
 from ckptmgr.objects.handlers import HANDLERS
@@ -31,11 +31,12 @@ from ckptmgr.objects.walk import contents, items_of
 from ckptmgr.objects.wrappers import unwrap
 from ckptmgr.serialization.plain import is_record, to_plain
 
-EXTRAS = "ckptmgr"
+OWN_KEY = "ckptmgr"
+"""The entry of a checkpoint's dict that has the objects' metadata and each rank's own state."""
 RNG = "rng"
 KEYWORDS = ("model", "optimizer", "scheduler", "scaler", "loss_balancer", "model_ema")
 FILE_KEYS = {"scheduler": "lr_scheduler"}
-RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", EXTRAS, RNG}
+RESERVED = {*KEYWORDS, *FILE_KEYS.values(), "epoch", "args", OWN_KEY, RNG}
 
 
 class _Container(NamedTuple):
@@ -96,7 +97,7 @@ class Registry(Peers):
     def model(self) -> object:
         return self.objects.get("model")
 
-    def engines(self) -> Sequence[Engine]:
+    def engines(self) -> Sequence[EngineView]:
         return list(self._engines.values())
 
     def is_registered(self, value: object) -> bool:

@@ -29,14 +29,14 @@ class _StepHook:
         self.has_run = True  # `torch.compile` would read a count, and compile again as it rose
 
 
-class _Watched(NamedTuple):
+class _StepEvidence(NamedTuple):
     """Where a step shows if it runs no hook."""
 
     optimizer: Optimizer | None
     weights: list[torch.Tensor]
 
 
-class _Mark(NamedTuple):
+class _TensorTrace(NamedTuple):
     """Enough of a tensor to show a change later. Taking it does not wait for a device."""
 
     tensor: torch.Tensor
@@ -58,7 +58,7 @@ class StepWatch:
         self._hook = _StepHook()
         self._has_hook_ever_run = False
         self._handles: list[RemovableHandle] = []
-        self._watched: list[_Watched] = []
+        self._watched: list[_StepEvidence] = []
         self._noted: list[object] = []
 
     def note(self) -> None:
@@ -90,7 +90,7 @@ class StepWatch:
                 self._watch(optimizer)
         model = self._registry.model()
         if not self._watched and isinstance(model, nn.Module):
-            self._watched.append(_Watched(None, _ends(all_parameters(model))))
+            self._watched.append(_StepEvidence(None, _ends(all_parameters(model))))
 
     def _watch(self, optimizer: Optimizer) -> None:
         for each in (optimizer, *inner_optimizers(optimizer)):
@@ -99,7 +99,7 @@ class StepWatch:
                 self._handles.append(each.register_step_pre_hook(self._hook))
                 self._handles.append(each.register_step_post_hook(self._hook))
         weights = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        self._watched.append(_Watched(optimizer, _ends(weights)))
+        self._watched.append(_StepEvidence(optimizer, _ends(weights)))
 
     def _read(self) -> Iterator[object]:
         for optimizer, weights in self._watched:
@@ -125,17 +125,17 @@ def _read_count(step: object) -> object:
     return _mark(step)
 
 
-def _mark(tensor: torch.Tensor) -> _Mark:
+def _mark(tensor: torch.Tensor) -> _TensorTrace:
     first_values = None
     if is_plain_dense(tensor) and not why_unsavable(tensor) and 0 not in tensor.stride():
         first_values = flat_view(tensor, min(tensor.numel(), _SAMPLED)).clone()
-    return _Mark(tensor, change_count(tensor), first_values)
+    return _TensorTrace(tensor, change_count(tensor), first_values)
 
 
 def _differ(now: object, noted: object) -> bool:
-    if not isinstance(now, _Mark):
-        return isinstance(noted, _Mark) or now != noted
-    if not isinstance(noted, _Mark) or now.tensor is not noted.tensor:
+    if not isinstance(now, _TensorTrace):
+        return isinstance(noted, _TensorTrace) or now != noted
+    if not isinstance(noted, _TensorTrace) or now.tensor is not noted.tensor:
         return True
     if now.changes != noted.changes:
         return True

@@ -10,8 +10,8 @@ from ckptmgr.objects.claims import Placed
 from ckptmgr.objects.containers import Sharing
 from ckptmgr.objects.homes import HomeOf, homes_of
 from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.placement.allocating import Placement
 from ckptmgr.objects.placement.pending import Pending
-from ckptmgr.objects.placement.settling import Placement
 from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import map_tensors
 from ckptmgr.serialization.walk import walk
@@ -30,7 +30,7 @@ class Targets:
         self.late: dict[LazyTensor, list[torch.Tensor]] = {}
         """Live tensors, which are filled only once every rank has passed its checks."""
         self.placed = Placed()
-        """What `settle` has decided."""
+        """What `allocate` has decided."""
         self._bound: dict[int, LazyTensor] = {}
         self._placement = Placement()
 
@@ -89,21 +89,21 @@ class Targets:
         self._placement.offer(value, live, sharing, is_free)
         return value
 
-    def settle(self, values: dict[str, Saved]) -> dict[str, Saved]:
+    def allocate(self, values: dict[str, Saved]) -> dict[str, Saved]:
         """Once all objects are bound, finish the values that `new_memory` and `in_place` gave."""
         if not self._placement:
             return values
-        settlement = self._placement.settle()
+        allocation = self._placement.allocate()
         self._placement = Placement()
-        for saved, tensor in settlement.early:
+        for saved, tensor in allocation.early:
             self.early.setdefault(saved, []).append(tensor)
-        for saved, tensor in settlement.late:
+        for saved, tensor in allocation.late:
             self.late.setdefault(saved, []).append(tensor)
-        owned = {id(value): value for value in settlement.values.values()}
-        self.placed = Placed(owned, settlement.final, settlement.taken)
+        owned = {id(value): value for value in allocation.values.values()}
+        self.placed = Placed(owned, allocation.final, allocation.taken)
         trees = {name: saved.value for name, saved in values.items()}
-        settled: Any = walk(trees, Pending, lambda _, pending: settlement.values[pending])
-        return {name: Saved(settled[name], saved.metadata) for name, saved in values.items()}
+        placed: Any = walk(trees, Pending, lambda _, pending: allocation.values[pending])
+        return {name: Saved(placed[name], saved.metadata) for name, saved in values.items()}
 
     def _with_pending(self, saved: Saved, live: object, home_of: HomeOf, may_wait: bool) -> object:
         def target(tensor: LazyTensor, like: object) -> object:

@@ -158,13 +158,13 @@ def contents(
     The container itself may be one. No scalar is looked at. Without `every_path`, a container that
     occurs twice is entered only once.
     """
-    search = _Search(is_wanted, enters_wanted, every_path)
+    search = _ContentsSearch(is_wanted, enters_wanted, every_path)
     search.visit(container, ())
     return search.wanted
 
 
 @dataclass
-class _Search:
+class _ContentsSearch:
     is_wanted: Callable[[object], bool]
     enters_wanted: bool
     every_path: bool

@@ -7,7 +7,7 @@ from ckptmgr.errors import join_truncated
 from ckptmgr.index.paths import KeyPath, show_path
 from ckptmgr.objects.extras.keys import name_of
 from ckptmgr.objects.metadata import ObjectMetadata
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.ranks.joining import is_extra
 
 
@@ -48,5 +48,5 @@ def only_rank_0s(location: str, keys: Collection[str]) -> str:
 
 
 def _own_entry(data: object) -> Mapping[str, Any]:
-    entry = data.get(EXTRAS) if isinstance(data, Mapping) else None
+    entry = data.get(OWN_KEY) if isinstance(data, Mapping) else None
     return entry if isinstance(entry, Mapping) else {}

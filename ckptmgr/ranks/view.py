@@ -14,7 +14,7 @@ from ckptmgr.index.shards import ShardedTensor, held_by
 from ckptmgr.index.tensors import bytes_of
 from ckptmgr.objects.capture import Capture
 from ckptmgr.objects.metadata import Saved
-from ckptmgr.objects.registry import EXTRAS, Registry
+from ckptmgr.objects.registry import OWN_KEY, Registry
 from ckptmgr.ranks.declared import broadcast_keys, ignored_keys
 from ckptmgr.ranks.naming import by_name
 from ckptmgr.ranks.reports import Report, Requests, Summary, Traits, Tree, Versions, digest_of
@@ -59,7 +59,7 @@ class RankView:
             if isinstance(tensor, ShardedTensor)
         }
         self.index: TensorIndex = dict.fromkeys(self._shared, WHOLE) | index_of(self._sharded, rank)
-        about = self.tree[EXTRAS]["about"]
+        about = self.tree[OWN_KEY]["about"]
         traits = _traits(capture, registry) if world_size > 1 else {}
         self._trees = {
             name: Tree(Saved(self.tree[name], about[name]), traits.get(name, Traits()))
@@ -111,7 +111,7 @@ class RankView:
             index=self.index if self._rank in requests.index_from else None,
             trees={name: self._trees[name] for name in requests.trees_from.get(self._rank, ())},
             versions=self._versions(measured, originals) if requests.wants_versions else None,
-            own=self.tree[EXTRAS]["ranks"][self._rank],
+            own=self.tree[OWN_KEY]["ranks"][self._rank],
             own_entries=[entry for entry in self._own_entries if entry not in carried],
             carried=carried,
         )
@@ -162,10 +162,10 @@ class RankView:
 
 def _own_entries(tree: dict[str, Any], tensors: Tensors) -> dict[TensorEntry, None]:
     """Return the entries that only a rank's own state, or rank 0's `args`, refers to."""
-    own = [e for e in tensors if e.path[0] == "args" or e.path[:2] == (EXTRAS, "ranks")]
+    own = [e for e in tensors if e.path[0] == "args" or e.path[:2] == (OWN_KEY, "ranks")]
     if any(entry.views for entry in own):  # shared tensors may lie in the same memory
-        objects = [tree[name] for name in tree if name not in (EXTRAS, "args")]
-        shared = set(entries_in([objects, tree[EXTRAS]["about"]]))
+        objects = [tree[name] for name in tree if name not in (OWN_KEY, "args")]
+        shared = set(entries_in([objects, tree[OWN_KEY]["about"]]))
         own = [entry for entry in own if entry not in shared]
     return dict.fromkeys(own)
 

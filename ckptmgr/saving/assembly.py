@@ -18,7 +18,7 @@ from ckptmgr.index.shards import held_by
 from ckptmgr.logs import Notice
 from ckptmgr.objects.capture import Capture
 from ckptmgr.objects.extras.tracking import Extras
-from ckptmgr.objects.registry import EXTRAS, FILE_KEYS
+from ckptmgr.objects.registry import FILE_KEYS, OWN_KEY
 from ckptmgr.ranks.comparison import Compared, Comparison
 from ckptmgr.ranks.reports import Report, Requests, Summary, digest_of, requests_for
 from ckptmgr.ranks.stale import Originals
@@ -56,7 +56,7 @@ class _Surveyed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Joined:
+class _Reply:
     """What rank 0 tells a rank once it has compared them all."""
 
     index: JobIndex | None
@@ -154,7 +154,7 @@ class Assembler:
         surveyed: _Surveyed,
         last: JobIndex | None,
         posts: dict[int, tuple[Report, bool]],
-    ) -> list[_Joined]:
+    ) -> list[_Reply]:
         """On rank 0, compare the ranks, and return what each needs of the outcome."""
         view = surveyed.view
         reports = {rank: report for rank, (report, _) in posts.items()}
@@ -172,7 +172,7 @@ class Assembler:
         tail: Tail = cache(partial(_tail, data, index, layout, compared.carried))
         if len(layout.leaders) > 1:
             tail = partial(dict, tail())
-        common = _Joined(None if is_known else index, chunk_bytes_for(index, chunk_size))
+        common = _Reply(None if is_known else index, chunk_bytes_for(index, chunk_size))
         replies = [common] * len(posts)
         for leader in layout.leaders:
             replies[leader] = replace(common, tail=tail)
@@ -194,7 +194,7 @@ def _file_data(number: int, compared: Compared, tree: dict[str, Any]) -> dict[st
     if "args" in tree:
         data["args"] = tree["args"]
     about = {name: saved.metadata for name, saved in objects.items()}
-    data[EXTRAS] = {"about": about, "ranks": compared.ranks}
+    data[OWN_KEY] = {"about": about, "ranks": compared.ranks}
     return data
 
 

@@ -13,14 +13,14 @@ from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.distributed import Coordinator
 from ckptmgr.logs import Notice
 from ckptmgr.provenance import launch_without
-from ckptmgr.saving.layout import Layout, Mode
+from ckptmgr.saving.layout import Layout, WriteMode
 from ckptmgr.saving.probe import probe
 from ckptmgr.storage import Folder, open_folder
 from ckptmgr.storage.base import one_writer_only
 from ckptmgr.versions import library_versions
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
     """The arguments of one save."""
 
     number: int
@@ -56,7 +56,7 @@ class Destinations:
         self._tracker = tracker
         self._shared_folder: Folder | None = None
 
-    def decide(self, request: Request) -> Destination | None:
+    def decide(self, request: SaveRequest) -> Destination | None:
         """Raise if this rank must refuse a save. On rank 0, return its destination."""
         file = file_name(request.number, request.name)
         history = self._folders.history
@@ -90,11 +90,11 @@ class Destinations:
         coordinator = self._coordinator
         if self._config.sharded:
             return Layout("sharded", coordinator.size)
-        mode: Mode = self._config.write_on if coordinator.size > 1 else "main"
+        mode: WriteMode = self._config.write_on if coordinator.size > 1 else "main"
         reuses_chunks = any(each.folder.reuses_chunks for each in self._folders.histories)
         return Layout(mode, coordinator.size, coordinator.leaders, is_stable=reuses_chunks)
 
-    def _metadata(self, request: Request) -> Metadata:
+    def _metadata(self, request: SaveRequest) -> Metadata:
         position = self._tracker.position
         metrics = policy.check_metrics(request.metrics)
         return Metadata(

@@ -20,16 +20,16 @@ _INFINITY = {
 }
 _BYTE_FLOATS = {v for k, v in vars(torch).items() if k.startswith("float8_")}
 
-Piece = tuple[TensorEntry, int, int]
+TensorRange = tuple[TensorEntry, int, int]
 """An entry, and where some of its bytes begin and end in a buffer."""
 
 
-def check_finite(buffer: memoryview, pieces: Iterable[Piece]) -> None:
+def check_finite(buffer: memoryview, pieces: Iterable[TensorRange]) -> None:
     """Raise `DivergedError` if a piece holds a value that its role rules out.
 
     The pieces are in order, and none is empty. Those of one kind are checked in one call of numpy.
     """
-    kinds: dict[tuple[torch.dtype, Role], list[Piece]] = defaultdict(list)
+    kinds: dict[tuple[torch.dtype, Role], list[TensorRange]] = defaultdict(list)
     for piece in pieces:
         entry = piece[0]
         kinds[entry.dtype, entry.role].append(piece)
@@ -51,7 +51,7 @@ def check_finite(buffer: memoryview, pieces: Iterable[Piece]) -> None:
 
 
 def _diverged(
-    buffer: memoryview, pieces: list[Piece], dtype: torch.dtype, allow_inf: bool
+    buffer: memoryview, pieces: list[TensorRange], dtype: torch.dtype, allow_inf: bool
 ) -> list[bool]:
     # This uses numpy. torch would start a thread pool for each of our threads, and slow training.
     if dtype in _BYTE_FLOATS:

@@ -7,13 +7,13 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from ckptmgr.archive.limits import MAX_DIRECTORY_BYTES, MAX_PICKLE_BYTES
-from ckptmgr.archive.writer import Place, end_of, lay_out
+from ckptmgr.archive.writer import RecordPlace, end_of, lay_out
 from ckptmgr.formats.shards import StoredShard
 from ckptmgr.index.boxes import Box
 from ckptmgr.index.entries import SMALL_BYTES, JobIndex, Role, TensorEntry
 from ckptmgr.index.holders import Cell, Ranks, equal_runs
 
-Mode = Literal["main", "node", "all", "sharded"]
+WriteMode = Literal["main", "node", "all", "sharded"]
 ChunkSize = Callable[[int], int]
 """Returns the chunk size that a store prefers for a file of some size."""
 
@@ -23,7 +23,7 @@ _MOST_HEADER_BYTES = 256
 class Layout(NamedTuple):
     """How the ranks are to write. It is the same on all of them."""
 
-    mode: Mode = "main"
+    mode: WriteMode = "main"
     world_size: int = 1
     leaders: Sequence[int] = (0,)
     is_stable: bool = False
@@ -41,7 +41,7 @@ class FileMap(NamedTuple):
     """The tensors of one file. The pickle and the directory follow them."""
 
     records: list[Record]
-    places: list[Place]
+    places: list[RecordPlace]
     chunk_bytes: int
 
     @property
@@ -143,7 +143,7 @@ def stored_shards(index: JobIndex) -> dict[TensorEntry, list[StoredShard]]:
     return stored
 
 
-def _places(sizes: Iterable[int]) -> list[Place]:
+def _places(sizes: Iterable[int]) -> list[RecordPlace]:
     return lay_out((f"data/{number}", size) for number, size in enumerate(sizes))
 
 

@@ -19,7 +19,7 @@ from ckptmgr.logs import Notice, OnlyOnce, warn
 from ckptmgr.objects.registry import Registry
 from ckptmgr.saving.assembly import Assembler, Assembly
 from ckptmgr.saving.checkpoint import CheckpointWrite, Shares
-from ckptmgr.saving.destination import Destination, Destinations, Request, unranked
+from ckptmgr.saving.destination import Destination, Destinations, SaveRequest, unranked
 from ckptmgr.saving.layout import Layout
 from ckptmgr.saving.plan import WritePlan, plan_shard, plan_write
 from ckptmgr.saving.staging import Staging
@@ -35,7 +35,7 @@ class _Arrival(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _LastPlan:
     index: JobIndex
     is_background: bool
     plan: WritePlan
@@ -67,11 +67,11 @@ class Saver:
         self._on_stats = on_stats
         self._destinations = Destinations(config, coordinator, folders, tracker)
         self._background = Background()
-        self._planned: _Planned | None = None
+        self._planned: _LastPlan | None = None
         self._before: Position | None = None  # restored if the running save fails
         self._has_failed = False
         self.warnings = OnlyOnce()
-        self.is_settled = True
+        self.is_idle = True
         """Whether all ranks know that no save is still running."""
         self.cost_s = 0.0
         """About how long a save blocks training."""
@@ -90,7 +90,7 @@ class Saver:
         """Whether a background save has failed here, and no call has raised that yet."""
         return self._background.failed
 
-    def save(self, request: Request, wants_to_stop: Callable[[], bool]) -> str:
+    def save(self, request: SaveRequest, wants_to_stop: Callable[[], bool]) -> str:
         """Save on every rank together, and return the file's location.
 
         If any rank `wants_to_stop`, the save blocks, and an earlier one's failure does not stop it.
@@ -133,7 +133,7 @@ class Saver:
             self._conclude()
         return destination.location
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait for the other ranks and for the running save, and raise its error on every rank."""
         self._arrive(None, lambda: False)
 
@@ -141,7 +141,7 @@ class Saver:
         """Wait for this rank's part of the running save, without holding a phase."""
         self._background.wait()
 
-    def _arrive(self, request: Request | None, wants_to_stop: Callable[[], bool]) -> _Arrival:
+    def _arrive(self, request: SaveRequest | None, wants_to_stop: Callable[[], bool]) -> _Arrival:
         """Wait for the running save. Given a request, have rank 0 decide on the next file."""
         try:
             with self._coordinator.phase("arrive") as phase:
@@ -169,7 +169,7 @@ class Saver:
             return self._arrive(request, wants_to_stop)
         if has_failed.value:
             self._go_back()
-        self.is_settled = True
+        self.is_idle = True
         self._conclude()
         return _Arrival(destination.value, is_stopping.value)
 
@@ -193,7 +193,7 @@ class Saver:
         if has_saved and len(self._coordinator.leaders) > 1:
             self._folders.prune()
 
-    def _warn(self, request: Request, destination: Destination, notices: list[Notice]) -> None:
+    def _warn(self, request: SaveRequest, destination: Destination, notices: list[Notice]) -> None:
         if self._coordinator.rank == 0:
             if request.name is None:
                 self.warnings.warn(unranked(self._config, destination.metadata.metrics))
@@ -211,7 +211,7 @@ class Saver:
         rank = self._coordinator.rank
         main = plan_write(index, layout, rank, assembly.chunk_bytes, is_background=is_background)
         shard = plan_shard(index, rank, folder.chunk_size) if layout.mode == "sharded" else None
-        self._planned = _Planned(index, is_background, WritePlan(main, shard))
+        self._planned = _LastPlan(index, is_background, WritePlan(main, shard))
         return self._planned.plan
 
     def _open_routes(self, plan: WritePlan) -> Routes:
@@ -262,7 +262,7 @@ class Saver:
         self, write: CheckpointWrite, copies: Shares, on_commit: Callable[[int], object]
     ) -> None:
         """Write a snapshot without using the training thread or its process group."""
-        self.is_settled = False
+        self.is_idle = False
         needs_exchange = copies.main.plan.needs_exchange
         if needs_exchange or write.destination.layout.mode in ("all", "sharded"):
             coordinator = self._coordinator.background

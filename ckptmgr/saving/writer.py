@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple
 
 from ckptmgr.archive.metadata import Metadata
-from ckptmgr.archive.writer import ArchiveWriter, Part, PartialCrcs, Sink, join_crcs
+from ckptmgr.archive.writer import ArchiveWriter, PartialCrcs, RecordRange, Sink, join_crcs
 from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.exchange import Exchange, Routes, exchanging
 from ckptmgr.saving.finite import check_finite
@@ -97,7 +97,7 @@ class FileWrite:
         offsets = range(plan.chunks.start * size, plan.chunks.stop * size, size)
         records = plan.file.records
 
-        def check(buffer: memoryview, parts: list[Part]) -> None:
+        def check(buffer: memoryview, parts: list[RecordRange]) -> None:
             check_finite(buffer, [(records[at].entry, start, stop) for at, start, stop in parts])
 
         guard = check if self._is_guarded else None

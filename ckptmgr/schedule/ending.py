@@ -5,15 +5,15 @@ from typing import NamedTuple
 from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.names import file_name
 from ckptmgr.distributed import Coordinator
-from ckptmgr.saving.destination import Request
+from ckptmgr.saving.destination import SaveRequest
 
 
-class Progress(NamedTuple):
+class Ending(NamedTuple):
     """What a rank knows of its run when training ends."""
 
-    latest: Request | None
+    latest: SaveRequest | None
     """The last call of `maybe_save`."""
-    last_save: Request | None
+    last_save: SaveRequest | None
     """The last numbered save of this manager."""
     saved: int | None
     """The newest N that was saved or resumed."""
@@ -26,7 +26,9 @@ class Progress(NamedTuple):
         return self.latest is not None and (self.saved is None or self.saved < self.latest.number)
 
 
-def final_save(coordinator: Coordinator, folders: RunFolders, progress: Progress) -> Request | None:
+def final_save(
+    coordinator: Coordinator, folders: RunFolders, progress: Ending
+) -> SaveRequest | None:
     """On every rank, return the save that is still needed, if any.
 
     That is the last N given to `maybe_save` if it is unsaved, or the last save if its file is gone.
@@ -57,5 +59,5 @@ def final_save(coordinator: Coordinator, folders: RunFolders, progress: Progress
             f"Training went on after N={number}, so the last state goes into {location}, which "
             "resume() does not pick by itself. Call maybe_save before you leave the loop.",
         )
-        return Request(number, name=name)
+        return SaveRequest(number, name=name)
     return request if progress.is_unsaved or is_gone.value else None

@@ -10,7 +10,7 @@ from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.config.policy import Every
 from ckptmgr.distributed import Alarm, Coordinator
 from ckptmgr.errors import CheckpointError
-from ckptmgr.saving.destination import Request, unranked
+from ckptmgr.saving.destination import SaveRequest, unranked
 from ckptmgr.saving.saver import Saver
 from ckptmgr.schedule.stopping import Stopping
 
@@ -48,7 +48,7 @@ class Schedule:
         self._resumed = -1
         self._last_decided: int | None = None
         """The N before some calls that were put off."""
-        self.latest: Request | None = None
+        self.latest: SaveRequest | None = None
         """The last call since the last resume."""
 
     def start_from(self, number: int | None) -> None:
@@ -75,7 +75,7 @@ class Schedule:
                 answers = phase.reduce(self._answer(metrics), lambda each: {*each.values()})
             self._start()
             if "failed" in answers.value and "stop" not in answers.value:
-                self._saver.settle()
+                self._saver.wait()
         return reaches_count or bool(answers.value & {"due", "stop"})
 
     def stop(self) -> None:
@@ -87,7 +87,7 @@ class Schedule:
         """Remember a call, and return the last N that was decided on."""
         previous = self._previous(number)
         # Copied but not converted: reading a GPU tensor would stall every step.
-        self.latest = Request(number, dict(metrics) if isinstance(metrics, dict) else metrics)
+        self.latest = SaveRequest(number, dict(metrics) if isinstance(metrics, dict) else metrics)
         return previous if self._last_decided is None else self._last_decided
 
     def _previous(self, number: int) -> int:

@@ -21,7 +21,7 @@ class _Geometry(NamedTuple):
     """The same strides, unless they are row-major."""
 
 
-class _Span(NamedTuple):
+class _Elements(NamedTuple):
     """The elements of its record that a tensor lies between."""
 
     start: int
@@ -69,11 +69,11 @@ class LazyBuilders:
         tensors = [*self._views.values(), *self._wrapped]
         if len(tensors) == len(self.records) and not any(map(attrgetter("stride"), tensors)):
             return
-        by_record: dict[object, list[_Span]] = defaultdict(list)
+        by_record: dict[object, list[_Elements]] = defaultdict(list)
         for tensor in tensors:
             record, record_bytes, offset, strides = tensor.address
             if tensor.nbytes and len(strides) == len(tensor.shape):
-                span = _Span(offset, offset + reach(tensor.shape, strides) + 1, tensor)
+                span = _Elements(offset, offset + reach(tensor.shape, strides) + 1, tensor)
                 if span.stop * tensor.dtype.itemsize <= record_bytes:  # or else its read raises
                     by_record[record, tensor.dtype].append(span)
         for spans in by_record.values():
@@ -83,7 +83,7 @@ class LazyBuilders:
                 if span.tensor.stride is not None and span.tensor.base is None:
                     self._link([span])
 
-    def _link(self, cluster: list[_Span]) -> None:
+    def _link(self, cluster: list[_Elements]) -> None:
         start, _, first = cluster[0]
         length = max(span.stop for span in cluster) - start
         distinct = {(span.tensor.address, span.tensor.shape): span.tensor for span in cluster}

@@ -50,7 +50,7 @@ class Indexed(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Found:
+class _DenseTensor:
     """A dense tensor. Its `ref` has the entry that it gets if it overlaps no other."""
 
     tensor: torch.Tensor
@@ -95,10 +95,10 @@ class _Finder:
         self._role_of = role_of
         self._may_shard = may_shard
         self._made: dict[int, object] = {}
-        self._by_memory: dict[object, list[_Found]] = defaultdict(list)
-        self._strided: list[_Found] = []
+        self._by_memory: dict[object, list[_DenseTensor]] = defaultdict(list)
+        self._strided: list[_DenseTensor] = []
         self._shapes: dict[torch.Size, tuple[int, ...]] = {}
-        self.found: dict[int, _Found] = {}
+        self.found: dict[int, _DenseTensor] = {}
 
     def replace(self, path: KeyPath, value: torch.Tensor | bytes, is_part: bool = False) -> object:
         """Return a value's stand-in. `is_part` is for the tensors inside a sparse one, say."""
@@ -132,7 +132,7 @@ class _Finder:
         self._made[key] = made
         return made
 
-    def clusters(self) -> Iterator[list[_Found]]:
+    def clusters(self) -> Iterator[list[_DenseTensor]]:
         """Yield the groups of tensors that may be stored as views of one flat tensor.
 
         A tensor that is not row-major is one by itself, unless a later group has it.
@@ -141,7 +141,7 @@ class _Finder:
             yield [found]
         for in_one_memory in self._by_memory.values():
             for cluster in overlapping(in_one_memory):
-                alike: dict[object, list[_Found]] = defaultdict(list)
+                alike: dict[object, list[_DenseTensor]] = defaultdict(list)
                 for member in cluster:
                     dtype = member.ref.dtype
                     alike[dtype, member.start % dtype.itemsize].append(member)
@@ -171,14 +171,14 @@ class _Finder:
         role = self._role_of(path, tensor)
         entry = TensorEntry(path, dtype, shape, nbytes, role, in_shards, b"", is_unresolved)
         ref = TensorRef(dtype, shape, requires_grad, None, entry)
-        found = _Found(tensor, ref)
+        found = _DenseTensor(tensor, ref)
         self.found[key] = found
         is_in_memory = not (is_sharded or (is_special and isinstance(tensor, ArrayTensor)))
         if nbytes and is_in_memory and not is_unresolved:
             self._locate(found, nbytes)
         return ref
 
-    def _locate(self, found: _Found, nbytes: int) -> None:
+    def _locate(self, found: _DenseTensor, nbytes: int) -> None:
         tensor = found.tensor
         if tensor.is_cpu:  # tensors that were made of arrays overlap without having one storage
             self._by_memory[None].append(found)
@@ -227,7 +227,7 @@ def with_entries(
 
 
 def _add(
-    tensors: Tensors, members: Sequence[_Found], entry: TensorEntry, values: torch.Tensor
+    tensors: Tensors, members: Sequence[_DenseTensor], entry: TensorEntry, values: torch.Tensor
 ) -> None:
     """Give some tensors one entry, which stores `values`."""
     if tensors.setdefault(entry, values) is not values:  # a dict's keys have no paths of their own
@@ -237,7 +237,7 @@ def _add(
         member.ref.entry = entry
 
 
-def _add_tied(tensors: Tensors, tied: Sequence[_Found]) -> None:
+def _add_tied(tensors: Tensors, tied: Sequence[_DenseTensor]) -> None:
     """Store one tensor, under any number of names, in row-major order."""
     entries = [member.ref.entry for member in tied]
     role = max(entry.role for entry in entries)
@@ -245,14 +245,14 @@ def _add_tied(tensors: Tensors, tied: Sequence[_Found]) -> None:
     _add(tensors, tied, entries[0]._replace(role=role, in_shards=in_shards), tied[0].tensor)
 
 
-def _add_cluster(tensors: Tensors, cluster: list[_Found]) -> None:
+def _add_cluster(tensors: Tensors, cluster: list[_DenseTensor]) -> None:
     """Store overlapping tensors as views of one run of memory, unless that run is the larger."""
     first = cluster[0]
     path, dtype, *_ = first.ref.entry
     in_shards = first.ref.entry.in_shards
     roles = {member.ref.entry.role for member in cluster}
     nbytes = max(member.stop for member in cluster) - first.start
-    ties: dict[object, list[_Found]] = defaultdict(list)
+    ties: dict[object, list[_DenseTensor]] = defaultdict(list)
     for member in cluster:
         ties[tie_of(member.tensor)].append(member)
     is_one_tensor = len(ties) == 1 and (in_shards or first.tensor.is_contiguous())

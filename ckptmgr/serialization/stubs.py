@@ -1,6 +1,6 @@
 """Stubs for the classes that a pickle names, so that none is imported or run.
 
-A stub records what the pickle does to it. `settling` then turns the records into plain data.
+A stub records what the pickle does to it. `resolving` then turns the records into plain data.
 """
 
 from collections.abc import Callable

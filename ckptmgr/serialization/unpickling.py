@@ -18,7 +18,7 @@ from ckptmgr.serialization.deferring import LazyBuilders
 from ckptmgr.serialization.lazy import LazyTensor, TensorReader
 from ckptmgr.serialization.pickle_scan import scan_pickle
 from ckptmgr.serialization.rebuilding import STORAGE_NAMES, Storages, as_damage
-from ckptmgr.serialization.settling import settle
+from ckptmgr.serialization.resolving import resolve_stubs
 
 _STORAGE_DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGE_NAMES.items()}
 _STORAGE_DTYPES["torch.storage.UntypedStorage"] = torch.uint8
@@ -60,7 +60,7 @@ def unpickle_lazily(
             tree = _Unpickler(data, builders, stand_ins).load()
             builders.link_views()
             if stand_ins.are_used or scan.tangled:
-                tree = settle(tree, location, scan.end)
+                tree = resolve_stubs(tree, location, scan.end)
         except (CheckpointError, MemoryError):
             raise
         except Exception as error:

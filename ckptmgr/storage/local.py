@@ -104,11 +104,11 @@ class LocalFolder(Folder):
                 os.unlink(temporary)
 
     @contextmanager
-    def join(self, ticket: Ticket) -> Iterator["_Share"]:
+    def join(self, ticket: Ticket) -> Iterator["_UploadShare"]:
         path = self.locate(ticket.name)
         with reporting("write", path):
             try:
-                share = _Share(self.locate(ticket.upload_id), path)
+                share = _UploadShare(self.locate(ticket.upload_id), path)
             except FileNotFoundError:
                 raise StorageError(
                     f"Cannot write a share of {path}: this rank does not see the temporary file "
@@ -218,7 +218,7 @@ class _Receipt(Receipt):
     sample: _Sample | None
 
 
-class _Share(_File):
+class _UploadShare(_File):
     def __init__(self, temporary: str, path: str) -> None:
         super().__init__(temporary, os.O_WRONLY)
         self._upload_id = os.path.basename(temporary)

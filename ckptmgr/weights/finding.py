@@ -15,7 +15,7 @@ from ckptmgr.frozen.checking import incomplete_warnings
 from ckptmgr.logs import warn
 from ckptmgr.objects.averages import COPY, SHADOWS, copy_in, has_shadows, only_match
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import is_tensor
 
@@ -107,7 +107,7 @@ def module_of(model: object) -> nn.Module:
 
 
 def _about(data: _Data) -> Mapping[str, ObjectMetadata]:
-    about: Mapping[str, ObjectMetadata] = (data.get(EXTRAS) or {}).get("about", {})
+    about: Mapping[str, ObjectMetadata] = (data.get(OWN_KEY) or {}).get("about", {})
     return about
 
 

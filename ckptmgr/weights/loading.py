@@ -18,7 +18,7 @@ from ckptmgr.loading.average_starts import Average, find_average
 from ckptmgr.loading.request import Run
 from ckptmgr.loading.stale_copies import find_copies, stale_copy_warnings
 from ckptmgr.logs import log
-from ckptmgr.objects.averages import Part, Shadows
+from ckptmgr.objects.averages import PartialAverage, Shadows
 from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.module_tree import all_tensors
 from ckptmgr.objects.registry import Registry
@@ -26,7 +26,7 @@ from ckptmgr.objects.stages import held_elsewhere
 from ckptmgr.storage import Location
 from ckptmgr.weights.finding import module_of
 from ckptmgr.weights.report import WeightsReport
-from ckptmgr.weights.warm_start import Destination, warm_start
+from ckptmgr.weights.warm_start import Recipient, warm_start
 
 
 def load_weights(
@@ -76,7 +76,7 @@ def load_weights(
     opening = partial(open_checkpoint, source, storage_options, trust=trust)
     tensors = held_by(all_tensors(module))
     device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)
-    destination = Destination(model=module, modules={"model": module}, device=device)
+    destination = Recipient(model=module, modules={"model": module}, device=device)
     coordinator = Coordinator(solo=True)
     with coordinator.call("load_weights()"):
         report, _ = warm_start(coordinator, opening, options, destination, Links())
@@ -92,7 +92,8 @@ def initialize(run: Run, init: InitFrom, skip: Collection[str]) -> None:
     copied: dict[str, Average] = {}
     with coordinator.phase("find the averages"):
         for name, average in _averages_of_the_model(registry, skip).items():
-            if isinstance(average.weights, Shadows | Part):  # these have only some of its keys
+            has_only_some_keys = isinstance(average.weights, Shadows | PartialAverage)
+            if has_only_some_keys:
                 copied[name] = average
             else:
                 modules[name] = average.weights
@@ -103,7 +104,7 @@ def initialize(run: Run, init: InitFrom, skip: Collection[str]) -> None:
     if storage_options is None:
         storage_options = run.folders.options_for(init.source)
     opening = partial(open_checkpoint, init.source, storage_options, trust=init.trust)
-    destination = Destination(
+    destination = Recipient(
         model=model,
         modules=modules,
         device=registry.device(),

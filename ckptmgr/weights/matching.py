@@ -64,20 +64,20 @@ class _Hooked(NamedTuple):
 
 def as_published(
     saved: _State, module: nn.Module, source: CheckpointReader, options: WeightOptions
-) -> pretrained.Converted:
+) -> pretrained.ConvertedWeights:
     """Convert the keys under `prefix` as the model's library would, unless `rename` matches."""
     start = dotted_prefix(options)
     bare_names = keys.unwrapped(saved)
     names = not_renamed(keys.under(bare_names, start) if start else bare_names, options)
     chosen = {new: saved[old] for old, new in names.items()}
     if not chosen:
-        return pretrained.Converted(saved)
+        return pretrained.ConvertedWeights(saved)
     values, adapter_keys = pretrained.convert(chosen, module, source)
     if values is chosen:
-        return pretrained.Converted(saved)
+        return pretrained.ConvertedWeights(saved)
     rest = {new: saved[old] for old, new in bare_names.items() if old not in names}
     converted = {start + key: value for key, value in values.items()}
-    return pretrained.Converted(rest | converted, adapter_keys)
+    return pretrained.ConvertedWeights(rest | converted, adapter_keys)
 
 
 def pick(

@@ -36,7 +36,7 @@ _State = Mapping[str, object]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Destination:
+class Recipient:
     """Where one rank puts the weights."""
 
     model: nn.Module
@@ -54,7 +54,7 @@ def warm_start(
     coordinator: Coordinator,
     opening: Callable[[], AbstractContextManager[CheckpointReader]],
     options: WeightOptions,
-    destination: Destination,
+    destination: Recipient,
     links: Links,
 ) -> tuple[WeightsReport, Origin]:
     """Have rank 0 open a checkpoint, and put its weights into every rank's modules."""
@@ -94,7 +94,7 @@ def warm_start(
 
 
 def _offer(
-    reader: CheckpointReader, options: WeightOptions, destination: Destination
+    reader: CheckpointReader, options: WeightOptions, destination: Recipient
 ) -> tuple[Offered, Access]:
     found = find_weights(reader, options.use_ema, options.prefix, destination.model)
     weights = as_published(found.values, destination.model, reader, options)

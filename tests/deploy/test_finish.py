@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import ckptmgr
 from ckptmgr import CheckpointManager, ExportConfig, Keep, NotFoundError, deploy
 from ckptmgr.deploy.copying import private_copy
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from tests.deploy.models import QUICKEST, Branching, TwoInputs, manifest_in, needs_torchscript
 from tests.distributed.launch import launch
 from tests.helpers import Training, numbers, run_python
@@ -137,8 +137,8 @@ def export_sharded(rank, directory):
     assert_close(artifact.load()["mix.weight"], plain.mix.weight)
     export = ExportConfig(formats=[QUICKEST], inputs=inputs)
     manager = CheckpointManager(directory, model=model, export=export, timeout=3)
-    publish = Destination.publish
-    Destination.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
+    publish = ArtifactFolder.publish
+    ArtifactFolder.publish = lambda *arguments: time.sleep(3) or publish(*arguments)
     dist.barrier()
     assert_close(manager.finish()[QUICKEST].load()(*inputs), plain(*inputs))
 

@@ -16,7 +16,7 @@ from ckptmgr import (
     deploy,
 )
 from ckptmgr.deploy import Engine
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.storage import local, open_folder
 from tests.deploy.models import manifest_in, needs_torchscript
 from tests.distributed.launch import launch
@@ -37,7 +37,7 @@ def stage(folder, value):
 
 @needs_torchscript
 def test_a_new_export_replaces_its_own_format_alone(place, tmp_path):
-    destination = Destination(*place)
+    destination = ArtifactFolder(*place)
     (other := tmp_path / "other/model.pt").parent.mkdir()
     other.write_bytes(b"other")
     destination.publish(other, ENTRY | {"format": "torchscript"})
@@ -78,7 +78,7 @@ def failing_at(monkeypatch, method, number):
     ("method", "number"), [*(("write", n) for n in range(4)), *(("commit", n) for n in range(3))]
 )
 def test_a_main_file_is_never_without_its_side_file(tmp_path, monkeypatch, method, number):
-    destination = Destination(out := tmp_path / "out", None)
+    destination = ArtifactFolder(out := tmp_path / "out", None)
     destination.publish(stage(tmp_path / "1", 1), ENTRY)
     before, new = files_in(out), stage(tmp_path / "2", 2)
     failing_at(monkeypatch, method, number)
@@ -96,7 +96,7 @@ def test_a_main_file_is_never_without_its_side_file(tmp_path, monkeypatch, metho
 def test_another_tools_manifest_is_left_alone(tmp_path):
     (tmp_path / "manifest.json").write_text('{"name": "my site"}')
     with pytest.raises(ConflictError, match="another tool"):
-        Destination(tmp_path, None).publish(stage(tmp_path / "1", 1), ENTRY)
+        ArtifactFolder(tmp_path, None).publish(stage(tmp_path / "1", 1), ENTRY)
     assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["manifest.json"]
 
 
@@ -164,7 +164,7 @@ def test_a_file_that_no_export_wrote_is_not_replaced(tmp_path):
     with pytest.raises(ConflictError, match="not written by an export"):
         CheckpointManager(tmp_path, model=torch.nn.Linear(1, 1), export=settings)
     with pytest.raises(ConflictError, match="not written by an export"):
-        Destination(tmp_path, None).publish(stage(tmp_path / "new", 1), ENTRY)
+        ArtifactFolder(tmp_path, None).publish(stage(tmp_path / "new", 1), ENTRY)
     assert (tmp_path / "model.safetensors").read_bytes() == b"weeks of training"
 
 
@@ -179,6 +179,6 @@ def test_an_export_that_died_before_its_manifest_can_be_run_again(tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setattr(local._Upload, "commit", dying)
         with pytest.raises(KeyboardInterrupt):
-            Destination(out, None).publish(stage(tmp_path / "a", 1), ENTRY)
-    Destination(out, None).publish(stage(tmp_path / "b", 2), ENTRY)
+            ArtifactFolder(out, None).publish(stage(tmp_path / "a", 1), ENTRY)
+    ArtifactFolder(out, None).publish(stage(tmp_path / "b", 2), ENTRY)
     assert deploy.load(out, "safetensors") == {"x": 2}

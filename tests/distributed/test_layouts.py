@@ -176,7 +176,7 @@ def fail_midway(rank, root, sharded, write_on):
     manager = job.manager(folder, sharded=sharded, write_on=write_on)
     manager.save(0)
     dist.barrier()  # rank 0 removes the file's temporary name last
-    writer = local._Share if write_on == "all" else local._Upload
+    writer = local._UploadShare if write_on == "all" else local._Upload
     before, write = sorted(os.listdir(folder)), writer.write
 
     def full_disk(self, view, offset):

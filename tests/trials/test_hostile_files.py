@@ -147,7 +147,7 @@ def with_directory(size, entries, count=None):
 
 
 def entry(name, size):
-    return [zipformat.Entry(b"archive/" + name, 0, size, 1)]
+    return [zipformat.DirectoryEntry(b"archive/" + name, 0, size, 1)]
 
 
 def deflated_zeros(path):

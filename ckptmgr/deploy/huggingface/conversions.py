@@ -24,7 +24,7 @@ Tensor = torch.Tensor | LazyTensor
 Convert = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor without its values."""
 
     dtype: torch.dtype
@@ -36,30 +36,30 @@ class Form(NamedTuple):
         return self.shape.numel() * self.dtype.itemsize
 
 
-class Part(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors that must be in memory together, and what the file gets from them."""
 
     inputs: dict[str, Tensor]
-    outputs: dict[str, Form]
+    outputs: dict[str, TensorSpec]
     convert: Convert = dict
 
     @classmethod
-    def of(cls, key: str, tensor: Tensor) -> "Part":
+    def of(cls, key: str, tensor: Tensor) -> "TensorGroup":
         """Return the part that writes one tensor as it is."""
-        return cls({key: tensor}, {key: Form(tensor.dtype, tensor.shape)})
+        return cls({key: tensor}, {key: TensorSpec(tensor.dtype, tensor.shape)})
 
-    def layout(self, dtype: torch.dtype | None) -> dict[str, Form]:
+    def layout(self, dtype: torch.dtype | None) -> dict[str, TensorSpec]:
         """Return the outputs, once the floats are cast to `dtype`."""
         found = dict(self.outputs)
         for key, form in self.outputs.items():
             if dtype and form.dtype.is_floating_point:
-                found[key] = Form(dtype, form.shape)
+                found[key] = TensorSpec(dtype, form.shape)
         return found
 
 
-def as_they_are(tensors: Mapping[str, Tensor]) -> list[Part]:
+def as_they_are(tensors: Mapping[str, Tensor]) -> list[TensorGroup]:
     """Return a part for each tensor."""
-    return [Part.of(key, tensor) for key, tensor in tensors.items()]
+    return [TensorGroup.of(key, tensor) for key, tensor in tensors.items()]
 
 
 class Conversions(NamedTuple):
@@ -82,7 +82,7 @@ class Conversions(NamedTuple):
         rules = [_find_rule(wanted, known) for wanted in description["conversions"]]
         return cls(rules, _inert_config(json.loads(description["files"]["config.json"])))
 
-    def undo(self, tensors: Mapping[str, Tensor]) -> list[Part]:
+    def undo(self, tensors: Mapping[str, Tensor]) -> list[TensorGroup]:
         """Return the parts to write. A trial on the meta device shows what each one gives."""
         if not self.rules:
             return as_they_are(tensors)
@@ -101,11 +101,11 @@ class Conversions(NamedTuple):
         parts = []
         for group in self._groups(list(tensors)):
             if all(id(blanks[key]) in new_names for key in group):
-                parts += [Part.of(new_names[id(blanks[key])], tensors[key]) for key in group]
+                parts += [TensorGroup.of(new_names[id(blanks[key])], tensors[key]) for key in group]
                 continue
             results = convert({key: blanks[key] for key in group})
-            outputs = {key: Form(each.dtype, each.shape) for key, each in results.items()}
-            parts.append(Part({key: tensors[key] for key in group}, outputs, convert))
+            outputs = {key: TensorSpec(each.dtype, each.shape) for key, each in results.items()}
+            parts.append(TensorGroup({key: tensors[key] for key in group}, outputs, convert))
         if sorted(key for part in parts for key in part.outputs) != sorted(trial):
             raise ConversionError("transformers cannot convert these weights a few at a time.")
         return parts

@@ -12,7 +12,7 @@ from torch import nn
 
 from ckptmgr.deploy.entries import Entry, Source, new_entry
 from ckptmgr.deploy.huggingface.servable import Servable
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.toolchains import require_modules
 from ckptmgr.deploy.whole_files import Content
 
@@ -25,7 +25,7 @@ def publish(
     files: Iterable[tuple[str, Content]],
     processor_files: Mapping[str, bytes],
     source: Source,
-    destination: Destination,
+    destination: ArtifactFolder,
 ) -> Entry:
     """Publish the model's `files`, and its tokenizer's unless the user has put one there."""
     description = servable.description

@@ -15,7 +15,7 @@ from ckptmgr.deploy.huggingface.conversions import Conversions, as_they_are
 from ckptmgr.deploy.huggingface.servable import Servable, adapter_tensors, whole_parts
 from ckptmgr.deploy.huggingface.writing import write_weights
 from ckptmgr.deploy.job import scratch_folder
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.deploy.whole_files import Content
 from ckptmgr.errors import DamagedError, MismatchError, join_truncated
 from ckptmgr.formats import CheckpointReader
@@ -23,7 +23,7 @@ from ckptmgr.formats.reader import is_plain_name
 from ckptmgr.logs import warn
 from ckptmgr.objects.huggingface.records import PROCESSOR_FILES, Description
 from ckptmgr.objects.metadata import LOCAL, ObjectMetadata
-from ckptmgr.objects.registry import EXTRAS
+from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.provenance import header_of, sources_of
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import read
@@ -34,7 +34,7 @@ _ADVICE = "Pass --model, with a function that builds the model."
 
 def export_checkpoint(
     reader: CheckpointReader,
-    destination: Destination,
+    destination: ArtifactFolder,
     *,
     use_ema: bool,
     prefix: str | None,
@@ -119,7 +119,7 @@ class _StoredModel(NamedTuple):
 
 def _choose_model(reader: CheckpointReader, prefix: str | None) -> _StoredModel:
     models = {}
-    for name, about in _inside(reader.tree, EXTRAS, "about").items():
+    for name, about in _inside(reader.tree, OWN_KEY, "about").items():
         if name not in reader.tree:  # it lies inside a registered container
             continue
         for own_prefix in _inside(about, "huggingface"):

@@ -19,7 +19,7 @@ from ckptmgr.deploy.huggingface.servable import (
 )
 from ckptmgr.deploy.huggingface.writing import write_weights
 from ckptmgr.deploy.job import scratch_folder, undisturbed
-from ckptmgr.deploy.manifest import Destination
+from ckptmgr.deploy.manifest import ArtifactFolder
 from ckptmgr.errors import CheckpointError, join_truncated
 from ckptmgr.index.shards import is_a
 from ckptmgr.objects.huggingface import Description, describe, is_pretrained
@@ -68,7 +68,7 @@ def export_model(
     processor_files: Mapping[str, bytes],
     source: Source,
     header: Mapping[str, str],
-    destination: Destination,
+    destination: ArtifactFolder,
 ) -> Entry:
     """Write, check and publish the folder of a private copy, whose weights stay as they are."""
     with undisturbed(torch.device("cpu")), scratch_folder() as scratch:

@@ -8,7 +8,7 @@ import torch
 
 from ckptmgr.config.export import Precision
 from ckptmgr.deploy.errors import ConversionError, ParityError
-from ckptmgr.deploy.huggingface.conversions import Conversions, Part, Tensor
+from ckptmgr.deploy.huggingface.conversions import Conversions, Tensor, TensorGroup
 from ckptmgr.deploy.inputs import DTYPES
 from ckptmgr.deploy.toolchains import require_modules
 from ckptmgr.errors import MismatchError, join_truncated
@@ -22,7 +22,7 @@ class Servable(NamedTuple):
     """All that goes into a folder. Its tensors may be unread, and are not yet cast."""
 
     description: Description
-    parts: list[Part]
+    parts: list[TensorGroup]
     header: Mapping[str, str] = {}
     """Further metadata for the safetensors files."""
 
@@ -62,7 +62,7 @@ class Servable(NamedTuple):
 
 def whole_parts(
     description: Description, weights: Mapping[str, object], conversions: Conversions
-) -> list[Part]:
+) -> list[TensorGroup]:
     """Return a model's tensors as `save_pretrained` would write them."""
     omitted = set(description.get("omitted", ()))
     kept = {key: value for key, value in weights.items() if key not in omitted}

@@ -9,7 +9,7 @@ import xxhash
 from safetensors import safe_open
 
 from ckptmgr.deploy.errors import ParityError, failing_as
-from ckptmgr.deploy.huggingface.conversions import Form, Part
+from ckptmgr.deploy.huggingface.conversions import TensorGroup, TensorSpec
 from ckptmgr.deploy.huggingface.servable import Servable
 from ckptmgr.deploy.whole_files import to_json
 from ckptmgr.errors import join_truncated
@@ -49,12 +49,12 @@ def write_weights(servable: Servable, dtype: torch.dtype | None, folder: Path) -
     yield index
 
 
-def _size(part: Part, dtype: torch.dtype | None) -> int:
+def _size(part: TensorGroup, dtype: torch.dtype | None) -> int:
     return sum(form.nbytes for form in part.layout(dtype).values())
 
 
-def _split(parts: Sequence[Part], dtype: torch.dtype | None) -> list[list[Part]]:
-    runs: list[list[Part]] = [[]]
+def _split(parts: Sequence[TensorGroup], dtype: torch.dtype | None) -> list[list[TensorGroup]]:
+    runs: list[list[TensorGroup]] = [[]]
     used = 0
     for part in parts:
         size = _size(part, dtype)
@@ -67,9 +67,9 @@ def _split(parts: Sequence[Part], dtype: torch.dtype | None) -> list[list[Part]]
 
 
 def _write_file(
-    path: Path, parts: Sequence[Part], dtype: torch.dtype | None, metadata: Mapping[str, str]
+    path: Path, parts: Sequence[TensorGroup], dtype: torch.dtype | None, metadata: Mapping[str, str]
 ) -> Path:
-    def width(part: Part) -> int:
+    def width(part: TensorGroup) -> int:
         return max(form.dtype.itemsize for form in part.layout(dtype).values())
 
     ordered = sorted(parts, key=width, reverse=True)  # so that each tensor is aligned
@@ -93,7 +93,7 @@ def _append(file: BinaryIO, data: bytes | memoryview) -> None:
 
 
 def _tensors(
-    parts: Sequence[Part], dtype: torch.dtype | None
+    parts: Sequence[TensorGroup], dtype: torch.dtype | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the parts' outputs in order, reading only a few inputs at a time."""
     for position, inputs in read_each(dict(enumerate(part.inputs for part in parts))):
@@ -103,12 +103,12 @@ def _tensors(
             yield key, cast(key, compact_on_host(outputs[key]), form.dtype)
 
 
-def _hash(tensor: torch.Tensor) -> tuple[Form, bytes]:
+def _hash(tensor: torch.Tensor) -> tuple[TensorSpec, bytes]:
     values = host_bytes(tensor, tensor.nbytes)
-    return Form(tensor.dtype, tensor.shape), xxhash.xxh3_128_digest(values)
+    return TensorSpec(tensor.dtype, tensor.shape), xxhash.xxh3_128_digest(values)
 
 
-def _check_file(path: Path, layout: Mapping[str, Form], hashes: Mapping[str, object]) -> None:
+def _check_file(path: Path, layout: Mapping[str, TensorSpec], hashes: Mapping[str, object]) -> None:
     wrong = []
     with failing_as(ParityError, "The huggingface artifact does not load"):
         for keys in batches(layout, lambda key: layout[key].nbytes):

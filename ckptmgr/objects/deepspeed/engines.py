@@ -22,7 +22,7 @@ _HOOK = "DeepSpeedEngine._create_module_forward_pre_hook.<locals>._module_forwar
 _LINKS = ("_hp_mapping", "_z3_optimizer")
 
 
-class Engine:
+class EngineView:
     """One of DeepSpeed's engines. Building this refuses one that is not supported."""
 
     def __init__(self, raw: Any) -> None:
@@ -120,7 +120,7 @@ class Engine:
                 self.wrapper._lazy_init_hp_params_optimizer_state()
 
 
-def engines_in(module: nn.Module, known: Sequence[Engine] = ()) -> list[Engine]:
+def engines_in(module: nn.Module, known: Sequence[EngineView] = ()) -> list[EngineView]:
     """Return the engines that a module is, holds or is the model of, other than those `known`."""
     if not is_loaded():
         return []
@@ -130,11 +130,11 @@ def engines_in(module: nn.Module, known: Sequence[Engine] = ()) -> list[Engine]:
         raw = part if is_a(part, "DeepSpeedEngine") else _engine_around(part)
         if raw is not None and id(raw.module) not in models:
             models.add(id(raw.module))
-            found.append(Engine(raw))
+            found.append(EngineView(raw))
     return found
 
 
-def require_engines(module: nn.Module, engines: Iterable[Engine]) -> None:
+def require_engines(module: nn.Module, engines: Iterable[EngineView]) -> None:
     """Raise if some parameters have master weights in an engine that is not among these."""
     known = {id(each) for engine in engines for each in all_parameters(engine.raw)}
     for parameter in all_parameters(module):

@@ -5,13 +5,13 @@ from typing import Any, NotRequired, TypedDict
 
 import torch
 
-from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.deepspeed.engines import EngineView
 from ckptmgr.objects.inner_optimizers import state_of
 
 _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class Progress(TypedDict):
+class EngineProgress(TypedDict):
     """What a checkpoint has for an engine itself. docs/format.md says what the keys mean."""
 
     global_steps: int
@@ -24,10 +24,10 @@ class Progress(TypedDict):
     grad_scaler: NotRequired[dict[str, Any]]
 
 
-def progress_of(engine: Engine) -> Progress:
+def progress_of(engine: EngineView) -> EngineProgress:
     """Return an engine's progress."""
     raw = engine.raw
-    progress = Progress(
+    progress = EngineProgress(
         global_steps=raw.global_steps,
         global_samples=raw.global_samples,
         skipped_steps=raw.skipped_steps,
@@ -44,7 +44,7 @@ def progress_of(engine: Engine) -> Progress:
     return progress
 
 
-def set_progress(engine: Engine, progress: Progress) -> None:
+def set_progress(engine: EngineView, progress: EngineProgress) -> None:
     """Put back what `progress_of` returned, as far as this engine has the same parts."""
     raw = engine.raw
     raw.global_steps = progress["global_steps"]
@@ -63,7 +63,7 @@ def set_progress(engine: Engine, progress: Progress) -> None:
         scaler.load_state_dict(progress["grad_scaler"])
 
 
-def follow_optimizer(engine: Engine) -> None:
+def follow_optimizer(engine: EngineView) -> None:
     """Set the counts by the optimizer's steps, for a checkpoint that no engine has saved."""
     states = state_of(engine.optimizer).values()
     counts = [state.get("step", 0) for state in states if isinstance(state, dict)]
@@ -75,7 +75,7 @@ def follow_optimizer(engine: Engine) -> None:
     raw.micro_steps = steps * raw.gradient_accumulation_steps()
 
 
-def is_inside_step(engine: Engine) -> bool:
+def is_inside_step(engine: EngineView) -> bool:
     """Tell whether an engine has accumulated gradients that no step has used yet."""
     raw = engine.raw
     if not raw.managed_gradient_accumulation():
@@ -91,7 +91,7 @@ class Accumulation:
     DeepSpeed's own examples loop that way. A save inside a step would lose its gradients so far.
     """
 
-    def __init__(self, engines: Sequence[Engine]) -> None:
+    def __init__(self, engines: Sequence[EngineView]) -> None:
         self._engines = engines
         self._batches: list[int] = []
         self.note()
@@ -108,7 +108,7 @@ class Accumulation:
         return False
 
 
-def _dynamic_scale(engine: Engine) -> object:
+def _dynamic_scale(engine: EngineView) -> object:
     """Return what holds the loss scale, unless that is a constant of the script's."""
     scaler = getattr(engine.wrapper, "loss_scaler", None)
     if scaler is not None:
@@ -119,7 +119,7 @@ def _dynamic_scale(engine: Engine) -> object:
     return None
 
 
-def _grad_scaler(engine: Engine) -> torch.amp.GradScaler | None:
+def _grad_scaler(engine: EngineView) -> torch.amp.GradScaler | None:
     """Return the scaler that an engine has under `torch_autocast` in fp16."""
     scaler: torch.amp.GradScaler | None = engine.raw.torch_autocast_z0_gradscaler
     return scaler or getattr(engine.wrapper, "torch_autocast_gradscaler", None)

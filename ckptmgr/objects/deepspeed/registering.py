@@ -8,7 +8,7 @@ from torch import nn
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.paths import show_path
 from ckptmgr.index.shards import is_a
-from ckptmgr.objects.deepspeed.engines import Engine, engines_in
+from ckptmgr.objects.deepspeed.engines import EngineView, engines_in
 from ckptmgr.objects.deepspeed.parameters import is_loaded
 from ckptmgr.objects.walk import contents
 from ckptmgr.objects.wrappers import unwrap
@@ -16,7 +16,7 @@ from ckptmgr.objects.wrappers import unwrap
 PROGRESS = "deepspeed"
 
 
-class Part(NamedTuple):
+class EnginePart(NamedTuple):
     """Something that an engine steps or counts, as the manager is to register it."""
 
     name: str
@@ -24,9 +24,9 @@ class Part(NamedTuple):
     keyword: str
 
 
-def find_engines(groups: Iterable[object]) -> dict[str, Engine]:
+def find_engines(groups: Iterable[object]) -> dict[str, EngineView]:
     """Return the engines in some mappings of objects, each by the name of what holds it."""
-    engines: dict[str, Engine] = {}
+    engines: dict[str, EngineView] = {}
     if not is_loaded():
         return engines
     objects: dict[str, object] = {}
@@ -47,18 +47,18 @@ def find_engines(groups: Iterable[object]) -> dict[str, Engine]:
 
 
 def missing_parts(
-    holder: str, engine: Engine, is_registered: Callable[[object], bool]
-) -> Iterator[Part]:
+    holder: str, engine: EngineView, is_registered: Callable[[object], bool]
+) -> Iterator[EnginePart]:
     """Yield an engine's progress, and its optimizer and scheduler unless they are registered."""
     if engine.optimizer is None:
         return
     scheduler = engine.raw.lr_scheduler
     prefix = "" if holder == "model" else f"{holder}_"
     if not is_registered(engine.optimizer):
-        yield Part(f"{prefix}optimizer", engine.optimizer, "optimizer")
+        yield EnginePart(f"{prefix}optimizer", engine.optimizer, "optimizer")
     if scheduler is not None and not is_registered(unwrap(scheduler)):
-        yield Part(f"{prefix}scheduler", scheduler, "scheduler")
-    yield Part(f"{prefix}{PROGRESS}", engine, "state")
+        yield EnginePart(f"{prefix}scheduler", scheduler, "scheduler")
+    yield EnginePart(f"{prefix}{PROGRESS}", engine, "state")
 
 
 def _inside(

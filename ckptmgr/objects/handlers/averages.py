@@ -71,8 +71,8 @@ class AverageHandler(ModuleHandler):
 
         return replace(load, apply=apply)
 
-    def snapshot(self, spared: Collection[int] = ()) -> Action:
-        undo_weights = super().snapshot(spared)
+    def make_undo(self, spared: Collection[int] = ()) -> Action:
+        undo_weights = super().make_undo(spared)
         counters = own_copy(self._counters())
 
         def undo() -> None:

@@ -12,12 +12,17 @@ from torch import nn
 from ckptmgr.index.shards import is_plain_dense, shards_of
 from ckptmgr.index.tensors import tie_of
 from ckptmgr.logs import Notice
-from ckptmgr.objects.deepspeed.engines import Engine, engines_in, has_links, require_engines
+from ckptmgr.objects.deepspeed.engines import (
+    EngineView,
+    engines_in,
+    has_links,
+    require_engines,
+)
 from ckptmgr.objects.deepspeed.masters import edited_copy, is_edited, take_edits
 from ckptmgr.objects.deepspeed.parameters import is_sliced
 from ckptmgr.objects.deepspeed.partitions import Piece
 from ckptmgr.objects.deepspeed.progress import (
-    Progress,
+    EngineProgress,
     follow_optimizer,
     progress_of,
     set_progress,
@@ -77,7 +82,7 @@ class EngineModuleHandler(ModuleHandler):
         masters = {id(piece): piece.master() for piece in pieces.values()}
         return {key: masters[id(piece)] for key, piece in pieces.items()}
 
-    def take(self) -> Saved:
+    def capture_described(self) -> Saved:
         for engine in self._engines:
             engine.require_in_place()
         state = self.capture()
@@ -111,17 +116,19 @@ class EngineModuleHandler(ModuleHandler):
         return replace(
             load,
             around=partial(self._around, load, resumed),
-            afterwards=partial(self._settle, load, masters, resumed),
+            afterwards=partial(self._after_load, load, masters, resumed),
         )
 
     @contextmanager
-    def _around(self, load: Load, resumed: list[Engine]) -> Iterator[None]:
+    def _around(self, load: Load, resumed: list[EngineView]) -> Iterator[None]:
         with load.around():
             for engine in resumed:
                 engine.drop_gradients()
             yield
 
-    def _settle(self, load: Load, masters: Mapping[str, Masters], resumed: list[Engine]) -> None:
+    def _after_load(
+        self, load: Load, masters: Mapping[str, Masters], resumed: list[EngineView]
+    ) -> None:
         load.afterwards()
         # Load hooks may have made other values than the file's.
         for piece in filter(is_edited, self._pieces):
@@ -148,13 +155,13 @@ class ProgressHandler(Handler):
     def __init__(self, registration: Registration) -> None:
         super().__init__(registration)
         self.is_optional = True
-        self._engine: Engine = registration.given
+        self._engine: EngineView = registration.given
 
     @classmethod
     def takes(cls, registration: Registration) -> bool:
-        return isinstance(registration.given, Engine)
+        return isinstance(registration.given, EngineView)
 
-    def capture(self) -> Progress:
+    def capture(self) -> EngineProgress:
         return progress_of(self._engine)
 
     def warnings(self, saved: Saved) -> list[Notice]:
@@ -167,7 +174,9 @@ class ProgressHandler(Handler):
         return [Notice("saved-inside-step", text)]
 
     def prepare(self, saved: Saved, context: LoadContext) -> Load:
-        if not (isinstance(saved.value, dict) and saved.value.keys() >= Progress.__required_keys__):
+        if not (
+            isinstance(saved.value, dict) and saved.value.keys() >= EngineProgress.__required_keys__
+        ):
             raise Mismatch("expected the counts of a DeepSpeed engine")
         progress: Any = saved.value
         return Load(do_nothing, afterwards=partial(set_progress, self._engine, progress))

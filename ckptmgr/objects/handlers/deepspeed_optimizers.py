@@ -10,7 +10,7 @@ import torch
 
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.shards import ShardedTensor, copy_into, is_a, shards_of
-from ckptmgr.objects.deepspeed.engines import Engine
+from ckptmgr.objects.deepspeed.engines import EngineView
 from ckptmgr.objects.deepspeed.partitions import Partition, Piece
 from ckptmgr.objects.fsdp import Unflattened
 from ckptmgr.objects.handler import Registration
@@ -26,13 +26,13 @@ from ckptmgr.serialization.lazy import LazyTensor, is_tensor
 _State = dict[object, Any]
 
 
-class _Streamed(ShardedTensor):
+class _StreamedPiece(ShardedTensor):
     """One parameter's piece of a tensor that is to be a partition's state."""
 
     state: torch.Tensor
 
 
-class _Joined(NamedTuple):
+class _SavedPartition(NamedTuple):
     """A partition, and what a file has for each of its pieces."""
 
     partition: Partition
@@ -93,7 +93,7 @@ class FlatOptimizerHandler(OptimizerHandler):
             if (id(owner), key) not in made:
                 made[id(owner), key] = self._memory_for(owner, key, value.dtype)
             state = made[id(owner), key]
-            streamed = _Streamed.of(value.shape, state.dtype, shards_of(piece.view_of(state)))
+            streamed = _StreamedPiece.of(value.shape, state.dtype, shards_of(piece.view_of(state)))
             streamed.rule = piece.rule
             streamed.state = state
             return targets.stream(value, streamed)
@@ -109,11 +109,14 @@ class FlatOptimizerHandler(OptimizerHandler):
         if self._is_deepspeeds_adam and "max_exp_avg_sq" in keys:
             raise Mismatch(f"it was saved with amsgrad, which {type(self.bare).__name__} lacks")
         in_order = iter(states)
-        joined = [_Joined(each, [next(in_order) for _ in each.pieces]) for each in self._partitions]
+        joined = [
+            _SavedPartition(each, [next(in_order) for _ in each.pieces])
+            for each in self._partitions
+        ]
         return Load(partial(self._load_flat, state_dict["param_groups"], joined, keys))
 
     def _load_flat(
-        self, saved_groups: list[Group], joined: list[_Joined], keys: Collection[object]
+        self, saved_groups: list[Group], joined: list[_SavedPartition], keys: Collection[object]
     ) -> None:
         built = [self._build_state(each, keys) for each in joined]
         groups = []
@@ -129,7 +132,7 @@ class FlatOptimizerHandler(OptimizerHandler):
                 loaded = self.optimizer.state[partition.tensor]
                 mend(loaded, each, partition.tensor, states[0].keeps_dtypes)
 
-    def _build_state(self, joined: _Joined, keys: Collection[object]) -> _State:
+    def _build_state(self, joined: _SavedPartition, keys: Collection[object]) -> _State:
         """Return a partition's state. Its counts are those of the parameter that stepped most."""
         partition, states = joined
         saved: list[_State] = [each.state or {} for each in states]
@@ -147,7 +150,7 @@ class FlatOptimizerHandler(OptimizerHandler):
     def _joined_tensor(
         self, partition: Partition, key: object, sample: torch.Tensor, saved: list[_State]
     ) -> torch.Tensor:
-        if isinstance(sample, _Streamed):
+        if isinstance(sample, _StreamedPiece):
             tensor = sample.state
         else:
             tensor = self._memory_for(partition.tensor, key, sample.dtype)
@@ -156,7 +159,7 @@ class FlatOptimizerHandler(OptimizerHandler):
             if value is None:  # it has had no gradient, which to ZeRO is a gradient of zero
                 for _, values in shards_of(piece.view_of(tensor)):
                     values.zero_()
-            elif not isinstance(value, _Streamed):
+            elif not isinstance(value, _StreamedPiece):
                 copy_into(piece.view_of(tensor), value)
         return tensor
 
@@ -217,7 +220,7 @@ class FlatOptimizerHandler(OptimizerHandler):
         return lacking
 
 
-def _engine_of(registration: Registration) -> Engine | None:
+def _engine_of(registration: Registration) -> EngineView | None:
     for engine in registration.peers.engines():
         if engine.has_optimizer(registration.bare):
             return engine

@@ -48,7 +48,7 @@ class LoaderHandler(Handler):
         if not (self._has_own_state and _OWN_STATE in value):
             return Load(do_nothing, afterwards=go_to)
         load_own = partial(self._load_own, value[_OWN_STATE])
-        return Load(load_own, When.IN_CHECKS, self.snapshot, afterwards=go_to)
+        return Load(load_own, When.IN_CHECKS, self.make_undo, afterwards=go_to)
 
     def warnings(self, saved: Saved) -> list[Notice]:
         if not _has_bookmark(saved.value):
@@ -84,7 +84,7 @@ class LoaderHandler(Handler):
         load_own = partial(self._load_own, state) if state else do_nothing
         go_to = partial(self._go_to_loaded, metadata, number)
         if self._has_own_state:
-            return Load(load_own, When.IN_CHECKS, self.snapshot, afterwards=go_to)
+            return Load(load_own, When.IN_CHECKS, self.make_undo, afterwards=go_to)
         if not isinstance(state, Mapping) or (state and not internals.is_torchdata_state(state)):
             raise Mismatch("expected the state of a StatefulDataLoader")
         return Load(load_own, afterwards=go_to)

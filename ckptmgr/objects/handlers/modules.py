@@ -36,7 +36,7 @@ from ckptmgr.objects.module_state import (
     sharded_in,
 )
 from ckptmgr.objects.module_tree import named_tensors
-from ckptmgr.objects.module_undo import can_undo, snapshot_module
+from ckptmgr.objects.module_undo import can_undo, undo_for_module
 from ckptmgr.objects.packed import Unpacked, flattened, is_packed, unpack
 from ckptmgr.objects.settings.averages import AverageSettings
 from ckptmgr.objects.targets import Targets, can_stream
@@ -45,7 +45,7 @@ from ckptmgr.serialization.lazy import LazyTensor
 from ckptmgr.serialization.plain import revive
 
 
-class _Fitted(NamedTuple):
+class _CheckedState(NamedTuple):
     """A saved state dict that has passed the checks against a module."""
 
     unpacked: Unpacked
@@ -167,17 +167,17 @@ class ModuleHandler(Handler):
         if not needs_trial:
             load = Load(apply)
         elif is_streamed:  # until they are filled, such tensors are loaded with themselves
-            load = Load(apply, When.REHEARSED, partial(self.snapshot, context.streamed))
+            load = Load(apply, When.REHEARSED, partial(self.make_undo, context.streamed))
         else:
             load = self.trial(apply)
         if is_streamed:  # a change of mode may change the weights, so it must come first
             load = replace(load, around=partial(in_modes, self.module, modes))
         return replace(load, reshapes=fitted.reshapes)
 
-    def snapshot(self, spared: Collection[int] = ()) -> Action:
-        return snapshot_module(self.module, spared)
+    def make_undo(self, spared: Collection[int] = ()) -> Action:
+        return undo_for_module(self.module, spared)
 
-    def _load(self, fitted: _Fitted, modes: Modes | None) -> None:
+    def _load(self, fitted: _CheckedState, modes: Modes | None) -> None:
         rest, taken, fills = fitted.unpacked
         with (
             in_modes(self.module, modes),
@@ -215,7 +215,7 @@ class ModuleHandler(Handler):
         return changed + removed
 
 
-def _fit(root: nn.Module, saved: Saved) -> _Fitted:
+def _fit(root: nn.Module, saved: Saved) -> _CheckedState:
     """Check a saved state dict against an opened module."""
     whole = own_state(root)
     live = flattened(whole)
@@ -229,13 +229,15 @@ def _fit(root: nn.Module, saved: Saved) -> _Fitted:
     if not found:
         if not has_own_load:
             module_loads.check_loadable(root, unpacked.rest)
-        return _Fitted(unpacked, shards, has_own_load, reshapes=set())
+        return _CheckedState(unpacked, shards, has_own_load, reshapes=set())
     # Lazy layers or load hooks may accept it. A strict load that raises has already changed the
     # module, so only a copy can show that.
     if not shards:
         left_over = module_loads.load_into_copy(root, unpacked.rest, unpacked.taken)
         if left_over is not None and not left_over.keys:
-            return _Fitted(unpacked, shards, has_own_load, reshapes=set(map(id, whole.values())))
+            return _CheckedState(
+                unpacked, shards, has_own_load, reshapes=set(map(id, whole.values()))
+            )
     raise Mismatch("; ".join(found))
 
 

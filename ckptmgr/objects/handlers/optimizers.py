@@ -295,8 +295,8 @@ class CustomOptimizerHandler(OptimizerHandler):
             return self.trial(apply)
         return self.trial(partial(self._load_and_check_options, apply))
 
-    def snapshot(self) -> Action:
-        return self._own_load().snapshot()
+    def make_undo(self) -> Action:
+        return self._own_load().make_undo()
 
     def _own_load(self) -> OwnLoad:
         return OwnLoad(self.optimizer, self.live_state, lends=True)

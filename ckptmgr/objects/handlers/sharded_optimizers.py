@@ -30,7 +30,7 @@ _ByOwner = Mapping[int, list[ParameterState]]
 """By the id of a tensor that this rank steps, the state of each parameter that lies in it."""
 
 
-class _Streamed(ShardedTensor):
+class _StreamedShard(ShardedTensor):
     """One parameter's shard of a tensor that is to be optimizer state."""
 
     state: torch.Tensor
@@ -108,7 +108,7 @@ class ShardedOptimizerHandler(OptimizerHandler):
             if (id(owner), key) not in made:
                 live = self._local.state.get(owner, {}).get(key)
                 made[id(owner), key] = _state_like(owner, value.dtype, live)
-            return targets.stream(value, _Streamed.into(made[id(owner), key], member.tensor))
+            return targets.stream(value, _StreamedShard.into(made[id(owner), key], member.tensor))
 
         return self._bind_each(saved, bind)
 
@@ -260,14 +260,14 @@ def _build_state(
     for key, value in state.items():
         if not _is_shaped(member, key, value):
             built[key] = map_tensors(value, None, partial(_copy_for, owner))
-        elif isinstance(value, _Streamed):
+        elif isinstance(value, _StreamedShard):
             built[key] = value.state
         elif type(value) is type(owner) and is_sharded(value):  # made for a parameter that grew
             built[key] = value
         else:
             target = _state_like(owner, value.dtype, live.get(key))
             for each in together:
-                copy_into(_Streamed.into(target, each.member.tensor), each.state[key])
+                copy_into(_StreamedShard.into(target, each.member.tensor), each.state[key])
             built[key] = target
     return built
 

@@ -57,8 +57,8 @@ class StatefulHandler(Handler):
         owned = context.claims.placed.values
         return self.trial(partial(self._own_load().run, saved, homes_of(saved), owned))
 
-    def snapshot(self) -> Action:
-        return self._own_load().snapshot()
+    def make_undo(self) -> Action:
+        return self._own_load().make_undo()
 
     def _own_load(self) -> OwnLoad:
         return OwnLoad(self.bare, self.live_state)

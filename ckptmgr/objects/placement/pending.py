@@ -33,7 +33,7 @@ class Form(NamedTuple):
         return len(tensor.shape) == 1 and tensor.nbytes > 1  # Python shares one-byte values
 
 
-class Memory(NamedTuple):
+class NewValue(NamedTuple):
     """A new value, and the tensor through which it is filled."""
 
     value: object
@@ -88,20 +88,20 @@ class Pending:
             return self.form.dtype.isnative or not is_numeric(self.form.dtype)
         return self.form.kind == "tensor"
 
-    def allocate(self, device: torch.device) -> Memory:
+    def allocate(self, device: torch.device) -> NewValue:
         """Return a value with memory of its own."""
         tensor = self.tensor
         value: Any
         if self.form.kind == "tensor":
             target = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            return Memory(self._from_tensor(target), target)
+            return NewValue(self._from_tensor(target), target)
         if self.form.kind == "array":
             value = np.empty(self.array_shape, self.form.dtype)
         elif self.form.kind == "bytes":
             value = bytes(tensor.nbytes)  # it is filled before any other code sees it
         else:
             value = bytearray(tensor.nbytes)
-        return Memory(value, as_tensor(value))
+        return NewValue(value, as_tensor(value))
 
     def view_of(self, run: torch.Tensor) -> object:
         """Return the value as a view of memory that holds its `run`."""

@@ -18,7 +18,7 @@ from ckptmgr.storage.base import (
 from ckptmgr.storage.s3.client import Client, Reply, header_of
 from ckptmgr.storage.s3.objects import S3Object, S3Reader, Version
 from ckptmgr.storage.s3.options import Options
-from ckptmgr.storage.s3.parts import Memory, S3Share, S3Ticket
+from ckptmgr.storage.s3.parts import S3Share, S3Ticket, UploadHistory
 from ckptmgr.storage.s3.upload import S3Upload
 
 _MAX_PARTS = 10_000
@@ -40,7 +40,7 @@ class S3Folder(Folder):
         super().__init__(f"s3://{path.rstrip('/')}")
         self._prefix = f"{prefix}/" if prefix else ""
         self.client = client or Client(self.url, options, self.workers + 1)
-        self._memory = Memory()
+        self._memory = UploadHistory()
 
     def object(self, name: str) -> S3Object:
         """Return the object that holds a file."""
@@ -119,7 +119,9 @@ class S3Folder(Folder):
             if head["ContentLength"] <= _COPY_PART_BYTES:
                 target.copy_from(version, "copy_object")
             else:  # CopyObject stops at 5 GB
-                upload = S3Upload(target, name, head["ContentLength"], _COPY_PART_BYTES, Memory())
+                upload = S3Upload(
+                    target, name, head["ContentLength"], _COPY_PART_BYTES, UploadHistory()
+                )
                 try:
                     upload.copy_all(version, self.workers)
                     upload.commit(replace=True)

@@ -15,7 +15,7 @@ from ckptmgr.storage.s3.client import Feature, code_of
 from ckptmgr.storage.s3.objects import S3Object, Version
 
 
-class Part(NamedTuple):
+class StoredPart(NamedTuple):
     """A part that the store holds."""
 
     number: int
@@ -36,12 +36,12 @@ class S3Ticket(Ticket):
 class S3Receipt(Receipt):
     """Lists a share's parts, which the request that completes the upload must name."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[StoredPart, ...]
     has_copies: bool
 
 
 @dataclass
-class Memory:
+class UploadHistory:
     """What one folder object remembers of its uploads, to find unchanged parts in the next."""
 
     latest: Version | None = None
@@ -57,12 +57,12 @@ class S3Share:
     copied inside the store. The new object is whole all the same, and needs nothing of the old.
     """
 
-    def __init__(self, target: S3Object, ticket: S3Ticket, memory: Memory) -> None:
+    def __init__(self, target: S3Object, ticket: S3Ticket, memory: UploadHistory) -> None:
         self._target = target
         self._client = target.client
         self._ticket = ticket
         self._address = {**target.address, "UploadId": ticket.upload_id}
-        self._parts: dict[range, Part] = {}
+        self._parts: dict[range, StoredPart] = {}
         self._has_copies = False
         previous_id = ticket.previous.upload_id if ticket.previous else ""
         self._old_hashes = memory.hashes.get(previous_id, {})
@@ -75,14 +75,14 @@ class S3Share:
         checksum = checksum_of(view)
         digest = xxhash.xxh3_128_digest(view)
 
-        def send(has_checksum: bool) -> Part:
+        def send(has_checksum: bool) -> StoredPart:
             arguments = dict(self._address)
             if has_checksum:
                 arguments["ChecksumCRC32"] = checksum
             reply = self._client.retry(
                 lambda boto: boto.upload_part(**arguments, PartNumber=number, Body=_Body(view))
             )
-            return Part(number, reply["ETag"], checksum if has_checksum else "")
+            return StoredPart(number, reply["ETag"], checksum if has_checksum else "")
 
         with self._client.reporting("write", self._target.url):
             if span != range(offset, offset + len(view)):
@@ -94,7 +94,7 @@ class S3Share:
             self._parts[span] = part or send(False)
             self._hashes[offset] = digest
 
-    def copy(self, offset: int) -> Part:
+    def copy(self, offset: int) -> StoredPart:
         """Fill the part at `offset` from the same range of `ticket.previous`, inside the store."""
         assert self._ticket.previous
         number, span = self._part_at(offset)
@@ -106,7 +106,7 @@ class S3Share:
             CopySourceRange=f"bytes={span.start}-{span.stop - 1}",
         )["CopyPartResult"]
         self._has_copies = True
-        self._parts[span] = Part(number, result["ETag"], result.get("ChecksumCRC32", ""))
+        self._parts[span] = StoredPart(number, result["ETag"], result.get("ChecksumCRC32", ""))
         return self._parts[span]
 
     def finish(self) -> S3Receipt:
@@ -120,7 +120,7 @@ class S3Share:
         start = index * part_size
         return index + 1, range(start, min(start + part_size, self._ticket.size))
 
-    def _reuse(self, offset: int, checksum: str) -> Part | None:
+    def _reuse(self, offset: int, checksum: str) -> StoredPart | None:
         """Copy a part from the previous object, or return None if that fails."""
         try:
             part = self.copy(offset)

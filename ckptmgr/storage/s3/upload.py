@@ -9,11 +9,11 @@ from ckptmgr.storage.base import Receipt, check_receipts, taken
 from ckptmgr.storage.s3.client import S3_ERRORS, Feature, Reply, code_of, header_of
 from ckptmgr.storage.s3.objects import S3Object, Version
 from ckptmgr.storage.s3.parts import (
-    Memory,
-    Part,
     S3Receipt,
     S3Share,
     S3Ticket,
+    StoredPart,
+    UploadHistory,
     checksum_of,
 )
 from ckptmgr.threads import run_parallel
@@ -26,7 +26,7 @@ class S3Upload:
     """A multipart upload, or a single request if one process writes a file of one chunk."""
 
     def __init__(
-        self, target: S3Object, name: str, size: int, part_size: int, memory: Memory
+        self, target: S3Object, name: str, size: int, part_size: int, memory: UploadHistory
     ) -> None:
         self._target = target
         self._client = target.client
@@ -163,7 +163,7 @@ class S3Upload:
             arguments["ChecksumCRC32"] = checksum_of(self._whole)
         self._client.call("put_object", **arguments, Body=self._whole, Metadata=self._metadata)
 
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[StoredPart]:
         return sorted(part for receipt in self._receipts for part in receipt.parts)
 
     def _is_ours(self, head: Reply) -> bool:
@@ -176,7 +176,7 @@ class S3Upload:
         return head is not None and head["ETag"] != version.etag
 
 
-def _listed(part: Part, has_checksum: bool) -> dict[str, object]:
+def _listed(part: StoredPart, has_checksum: bool) -> dict[str, object]:
     entry: dict[str, object] = {"PartNumber": part.number, "ETag": part.etag}
     if has_checksum:
         entry["ChecksumCRC32"] = part.checksum

@@ -20,9 +20,9 @@ _MODULE_FIELDS = {"_parameters", "_buffers", "_modules"}
 _StateDict = OrderedDict[str, object]
 
 
-def settle(tree: object, location: str, pickle_bytes: int) -> object:
+def resolve_stubs(tree: object, location: str, pickle_bytes: int) -> object:
     """Replace the stubs, and check the depth and size that `scan_pickle` could not be sure of."""
-    return _Settling(location, most_values(pickle_bytes)).visit(tree)
+    return _Resolver(location, most_values(pickle_bytes)).visit(tree)
 
 
 @dataclass(slots=True)
@@ -35,17 +35,17 @@ class _Open:
     size: int = 0
 
 
-class _Settled(NamedTuple):
+class _Resolved(NamedTuple):
     value: object
     depth: int
     size: int
 
 
-class _Settling:
+class _Resolver:
     def __init__(self, location: str, most: int) -> None:
         self._location = location
         self._most = most
-        self._done: dict[int, _Settled] = {}
+        self._done: dict[int, _Resolved] = {}
         self._stack = [_Open(0)]
         self._instances_around: dict[int, int] = {}  # for each value on the stack
 
@@ -59,13 +59,13 @@ class _Settling:
                 raise LimitError(f"{self._location} holds a container that holds itself.")
             return Unknown(value.name if isinstance(value, Instance) else "an enclosing value")
         if id(value) not in self._done:
-            self._done[id(value)] = self._settle(value, parent.instances)
-        settled = self._done[id(value)]
-        parent.depth = max(parent.depth, settled.depth)
-        parent.size += settled.size
-        return settled.value
+            self._done[id(value)] = self._resolve(value, parent.instances)
+        resolved = self._done[id(value)]
+        parent.depth = max(parent.depth, resolved.depth)
+        parent.size += resolved.size
+        return resolved.value
 
-    def _settle(self, value: object, instances_around: int) -> _Settled:
+    def _resolve(self, value: object, instances_around: int) -> _Resolved:
         check_measures(self._location, len(self._stack), 0, self._most)
         inside = _Open(instances_around)
         self._stack.append(inside)
@@ -81,9 +81,9 @@ class _Settling:
             result = map_children(value, lambda _, child: self.visit(child))
         del self._instances_around[id(value)]
         self._stack.pop()
-        settled = _Settled(result, inside.depth + 1, inside.size + 1)
-        check_measures(self._location, settled.depth, settled.size, self._most)
-        return settled
+        resolved = _Resolved(result, inside.depth + 1, inside.size + 1)
+        check_measures(self._location, resolved.depth, resolved.size, self._most)
+        return resolved
 
     def _convert(self, instance: Instance) -> object:
         name = instance.name

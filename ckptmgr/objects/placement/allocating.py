@@ -27,7 +27,7 @@ Fills = list[tuple[LazyTensor, torch.Tensor]]
 
 
 @dataclass
-class Settlement:
+class Allocation:
     """Where every pending value goes."""
 
     values: dict[Pending, object] = field(default_factory=dict)
@@ -90,7 +90,7 @@ class Placement:
             if offer is not None and is_free(live):
                 self._offers.append(offer)
 
-    def settle(self) -> Settlement:
+    def allocate(self) -> Allocation:
         """Decide, and allocate the new memory."""
         offers = list({(each.pending, id(each.live)): each for each in self._offers}.values())
         refused = in_the_way(offers)
@@ -102,17 +102,17 @@ class Placement:
         for pending in self._pending.values():
             by_run[pending.run].append(pending)
 
-        settlement = Settlement()
+        allocation = Allocation()
         for run, members in by_run.items():
             if len(members) == 1 and members[0].tensor.base is None:
-                _settle_alone(members[0], homes.get(members[0]), settlement)
+                _allocate_alone(members[0], homes.get(members[0]), allocation)
             else:
-                _settle_run(run, members, homes, settlement)
+                _allocate_run(run, members, homes, allocation)
         for offer, other in refused.items():
-            settlement.taken.add(id(offer.live))
+            allocation.taken.add(id(offer.live))
             if _was_apart(offer, other):
-                settlement.final.add(id(settlement.values[offer.pending]))
-        return settlement
+                allocation.final.add(id(allocation.values[offer.pending]))
+        return allocation
 
     def _pending_for(self, tensor: LazyTensor, form: Form, may_wait: bool) -> Pending | LazyTensor:
         key = tensor, form, may_wait
@@ -138,18 +138,18 @@ def _pairs(
                 yield from _pairs(item, live_items[key], seen)
 
 
-def _settle_alone(pending: Pending, home: Offer | None, settlement: Settlement) -> None:
+def _allocate_alone(pending: Pending, home: Offer | None, allocation: Allocation) -> None:
     """Place a value that shares its memory with no other, as most do."""
     if home is None:
-        settlement.values[pending], target = pending.allocate(pending.device or _CPU)
-        settlement.early.append((pending.tensor, target))
+        allocation.values[pending], target = pending.allocate(pending.device or _CPU)
+        allocation.early.append((pending.tensor, target))
     else:
-        settlement.late.append((pending.tensor, home.target))
-        _keep(home, settlement)
+        allocation.late.append((pending.tensor, home.target))
+        _keep(home, allocation)
 
 
-def _settle_run(
-    run: LazyTensor, members: list[Pending], homes: dict[Pending, Offer], settlement: Settlement
+def _allocate_run(
+    run: LazyTensor, members: list[Pending], homes: dict[Pending, Offer], allocation: Allocation
 ) -> None:
     """Place the values that lie in one stored tensor."""
     offers = [homes[pending] for pending in members if pending in homes]
@@ -157,35 +157,35 @@ def _settle_run(
     if covers:
         cover = max(covers, key=lambda offer: offer.tie)
         inside = [each for each in members if _can_lie_in(each, cover, homes.get(each))]
-        _use_cover(cover, inside, settlement)
+        _use_cover(cover, inside, allocation)
     wholes = [pending for pending in members if pending.may_wait and pending.is_whole_run]
     is_whole_new = bool(wholes) and not any(pending in homes for pending in wholes)
     passed_over = []
     for offer in offers:
         pending = offer.pending
-        if pending in settlement.values:
+        if pending in allocation.values:
             continue
         # A view goes with its array. A live value that is no view cannot have become one in place.
         is_moved = not pending.is_whole_run and (is_whole_new or not offer.is_view)
         if is_moved and offer.tie is not Tie.FIXED and len(members) > 1:
             passed_over.append(pending)
         else:
-            settlement.late.append((pending.tensor, offer.target))
-            _keep(offer, settlement)
-    _use_new_memory(run, [each for each in members if each not in settlement.values], settlement)
-    settlement.final.update(id(settlement.values[pending]) for pending in passed_over)
+            allocation.late.append((pending.tensor, offer.target))
+            _keep(offer, allocation)
+    _use_new_memory(run, [each for each in members if each not in allocation.values], allocation)
+    allocation.final.update(id(allocation.values[pending]) for pending in passed_over)
 
 
-def _use_cover(cover: Offer, inside: list[Pending], settlement: Settlement) -> None:
+def _use_cover(cover: Offer, inside: list[Pending], allocation: Allocation) -> None:
     """Read a whole run into one live value, and make the values `inside` it views of that."""
     run = cover.pending.run
     memory = flat_view(cover.target, run.nbytes // run.dtype.itemsize)
-    settlement.late.append((run, memory.view(run.shape)))
-    _keep(cover, settlement)
+    allocation.late.append((run, memory.view(run.shape)))
+    _keep(cover, allocation)
     for pending in inside:
         if pending is not cover.pending:
-            settlement.values[pending] = pending.view_of(memory)
-            settlement.final.add(id(settlement.values[pending]))
+            allocation.values[pending] = pending.view_of(memory)
+            allocation.final.add(id(allocation.values[pending]))
 
 
 def _can_lie_in(pending: Pending, cover: Offer, own: Offer | None) -> bool:
@@ -198,13 +198,13 @@ def _can_lie_in(pending: Pending, cover: Offer, own: Offer | None) -> bool:
     return pending.device in (None, cover.target.device)
 
 
-def _keep(offer: Offer, settlement: Settlement) -> None:
-    settlement.values[offer.pending] = offer.live
-    settlement.final.add(id(offer.live))
-    settlement.taken.add(id(offer.live))
+def _keep(offer: Offer, allocation: Allocation) -> None:
+    allocation.values[offer.pending] = offer.live
+    allocation.final.add(id(offer.live))
+    allocation.taken.add(id(offer.live))
 
 
-def _use_new_memory(run: LazyTensor, members: list[Pending], settlement: Settlement) -> None:
+def _use_new_memory(run: LazyTensor, members: list[Pending], allocation: Allocation) -> None:
     """Give the other values of one run new memory, which those on one device share."""
     known = (pending.device for pending in members if pending.device is not None)
     usual_device = next(known, _CPU)
@@ -222,12 +222,12 @@ def _use_new_memory(run: LazyTensor, members: list[Pending], settlement: Settlem
             if is_view and first.can_be_view:
                 if memory is None:
                     memory = torch.empty(run.shape, dtype=run.dtype, device=device)
-                    settlement.early.append((run, memory))
+                    allocation.early.append((run, memory))
                 value = first.view_of(memory)
             else:
                 value, target = first.allocate(device)
-                settlement.early.append((first.tensor, target))
-            settlement.values |= dict.fromkeys(same, value)
+                allocation.early.append((first.tensor, target))
+            allocation.values |= dict.fromkeys(same, value)
 
 
 def _was_apart(offer: Offer, other: Offer) -> bool:

@@ -28,6 +28,10 @@ def read(name):
     return (REPO / f"docs/{name}.md").read_text()
 
 
+def section(name, title):
+    return read(name).split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
 def snippets(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -71,10 +75,16 @@ def test_links_to_a_section_find_its_heading(page):
     assert [f"{name}#{anchor}" for name, anchor in links if anchor not in anchors(name)] == []
 
 
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\(docs/(\w+\.md)\)", PAGES[0].read_text().split("## Manual")[1]))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
 def tutorial_scripts():
     """Return `train.py` as it stands after each step. A step shows it whole, or as a diff."""
     scripts = []
-    for kind, code in re.findall(r"```(python|py|diff)\n(.*?)```", read("getting-started"), re.S):
+    tutorial = section("usage", "Getting started")
+    for kind, code in re.findall(r"```(python|py|diff)\n(.*?)```", tutorial, re.S):
         scripts.append(patched(scripts[-1], code) if kind == "diff" else code)
     return scripts
 
@@ -163,8 +173,7 @@ def test_each_message_in_troubleshooting_is_in_the_source():
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         strings += [text(node) for node in nodes if node not in docstrings]
     source = "\n".join(filter(None, strings))
-    with_messages = read("troubleshooting").partition("## Problems with no message")[0]
-    quoted = re.findall(r"^\| (?:`[a-z0-9-]+` \| )?`(.*?)` \|", with_messages, re.M)
+    quoted = re.findall(r"^\| `(.*?)` \|", section("troubleshooting", "Errors"), re.M)
     assert len(quoted) > 40
     patterns = {each: ".+".join(map(re.escape, each.strip("… ").split("…"))) for each in quoted}
     assert [each for each, pattern in patterns.items() if not re.search(pattern, source)] == []
@@ -176,8 +185,8 @@ def test_troubleshooting_lists_the_code_of_every_warning_once():
         source = path.read_text()
         codes.update(re.findall(r'\b(?:warn|Notice)\(\s*"([^"]*)"', source))
         assert path.name == "logs.py" or "log.warning(" not in source
-    section = read("troubleshooting").split("## Warnings\n")[1].split("\n## ")[0]
-    assert sorted(re.findall(r"^\| `(.*?)` \|", section, re.M)) == sorted(codes)
+    listed = re.findall(r"^\| `(.*?)` \|", section("troubleshooting", "Warnings"), re.M)
+    assert sorted(listed) == sorted(codes)
 
 
 def test_the_commands_in_the_manual_print_what_it_shows(tmp_path, monkeypatch):
@@ -203,17 +212,14 @@ def test_the_commands_in_the_manual_print_what_it_shows(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", main.commands)
 def test_every_option_of_a_command_is_in_the_manual(name):
-    def section(title):
-        return read("cli").split(f"## {title}\n")[1].split("\n## ")[0]
-
-    text = section(f"`{name}`") + section("What the commands have in common")
+    text = section("cli", f"`{name}`") + section("cli", "What the commands have in common")
     flags = {flag for each in main.commands[name].params for flag in each.opts if flag[0] == "-"}
     assert flags - set(re.findall(r"`(--?[a-z-]+)", text)) == set()
 
 
-def entries(section):
+def entries(text):
     """Return the names in the first column of a section's tables, with any arguments."""
-    cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+    cells = " ".join(re.findall(r"^\| (`.*?) \|", text, re.M))
     found = re.findall(r"`(\w+)(?:\((.*?)\))?`", cells)
     return {name: re.findall(r"\w+", arguments) for name, arguments in found}
 
@@ -224,15 +230,12 @@ def parameters(function):
     return [name for name in named if name != "self"]
 
 
-def reference_section(title):
-    return read("reference").split(f"## {title}\n")[1].split("\n## ")[0]
-
-
 def test_the_reference_has_every_public_name_with_its_arguments():
     modules = re.findall(r"^## `(\S*)`$", read("reference"), re.M)
     assert len(modules) == 5
     for name in modules:
-        module, listed = importlib.import_module(name), entries(reference_section(f"`{name}`"))
+        module = importlib.import_module(name)
+        listed = entries(section("reference", f"`{name}`"))
         assert sorted(listed) == sorted(module.__all__)
         for public, arguments in listed.items():
             value = getattr(module, public)
@@ -242,19 +245,20 @@ def test_the_reference_has_every_public_name_with_its_arguments():
 
 
 def test_the_reference_has_every_keyword_of_the_manager():
-    listed = ["directory", *entries(reference_section("The manager's keywords"))]
+    listed = ["directory", *entries(section("reference", "The manager's keywords"))]
     assert sorted(listed) == sorted(parameters(ckptmgr.CheckpointManager))
 
 
 def test_the_reference_has_every_method_of_the_manager():
     members = inspect.getmembers(ckptmgr.CheckpointManager)
     public = {k: parameters(v) if callable(v) else [] for k, v in members if k[0] != "_"}
-    assert entries(reference_section("The manager's methods")) == public
+    assert entries(section("reference", "The manager's methods")) == public
 
 
 def test_every_config_key_is_in_the_manual():
-    cells = " ".join(re.findall(r"^\| (`[a-z].*?) \|", read("configuration"), re.M))
-    assert sorted(re.findall(r"\w+", cells)) == sorted(ckptmgr.CheckpointConfig.model_fields)
+    first_table = re.search(r"(?:^\|.*\n)+", section("reference", "The manager's keywords"), re.M)
+    listed = ["directory", *entries(first_table[0])]
+    assert sorted(listed) == sorted(ckptmgr.CheckpointConfig.model_fields)
 
 
 @pytest.mark.skipif(not MINIO, reason="only MinIO enforces a policy")

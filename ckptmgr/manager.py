@@ -79,9 +79,10 @@ class CheckpointManager:
         loss_balancer: An object that weighs several losses, in the same forms.
         model_ema: A weight average: a copy of the model, an `AveragedModel`, or the EMA of timm,
             ema-pytorch, torch_ema or diffusers.
-        state: Further objects by name, equal on all ranks. They need no `state_dict`, and are
-            restored in place.
-        rank_state: Objects that differ by rank. The global random streams are always included.
+        state: Further objects by name. They need no `state_dict`, and are restored in place. Each
+            rank gets back what it had.
+        rank_state: Objects that must never go to another rank, so that a resume on another number
+            of ranks raises. The global random streams are always included.
         args: The run's settings. They are recorded with secrets masked, and never restored.
         keep: Which checkpoints to keep: one rule, or a list whose union is kept. By default, all.
         every: When `maybe_save` saves. By default that is for a stop signal or a deadline, or if

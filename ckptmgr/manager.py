@@ -1,4 +1,8 @@
-"""`CheckpointManager`, the one object that owns a run's save and resume policy."""
+"""`CheckpointManager`, the one object that owns a run's save and resume policy.
+
+It builds the parts, and orders the calls. A save itself is `Saver.save` in `saving/saver.py`, and a
+resume is `resume` in `loading/resume.py`.
+"""
 
 import operator
 import os
@@ -23,26 +27,21 @@ from ckptmgr.distributed import Coordinator, is_distributed
 from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError
 from ckptmgr.frozen.base import FrozenBase
-from ckptmgr.loading.reach import Reach
 from ckptmgr.loading.request import (
     ResumeRequest,
     ResumeSource,
-    Run,
-    check_allow_missing,
-    check_names,
-    check_winner,
+    read_request,
 )
 from ckptmgr.loading.resume import Resumed, report_stats, resume, start_mirror, warn_if_forked
 from ckptmgr.loading.rewind import set_aside
 from ckptmgr.objects.deepspeed.progress import Accumulation
 from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.registry import Registry
-from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.objects.step_watch import StepWatch
 from ckptmgr.provenance import this_launch
 from ckptmgr.ranks.stale import Originals
 from ckptmgr.ranks.stored import only_rank_0s
-from ckptmgr.saving.assembly import Assembler
+from ckptmgr.run import Run
 from ckptmgr.saving.destination import SaveRequest
 from ckptmgr.saving.saver import Saver
 from ckptmgr.saving.staging import Staging
@@ -52,6 +51,7 @@ from ckptmgr.schedule.signals import StopSignals
 from ckptmgr.schedule.stopping import Stopping
 from ckptmgr.stats import OnStats
 from ckptmgr.storage import Location
+from ckptmgr.storage.reach import Reach
 from ckptmgr.weights.loading import initialize
 
 if TYPE_CHECKING:
@@ -192,59 +192,40 @@ class CheckpointManager:
         )
         if not (on_stats is None or callable(on_stats)):
             raise CheckpointError(f"on_stats must be a function, not {on_stats!r}.")
-        folders = RunFolders(config, coordinator)
-        tracker = Tracker()
         self._config = config
         self._registry = registry
         self._coordinator = coordinator
-        self._folders = folders
-        self._tracker = tracker
+        self._folders = RunFolders(config, coordinator)
+        self._tracker = Tracker()
         self._on_stats = on_stats
         self._exporter = None
         if config.export:
             from ckptmgr.deploy.finish import Exporter  # only a run that exports pays for deploy/
 
             self._exporter = Exporter(
-                config.export, config.keep, folders, coordinator, model, model_ema
+                config.export, config.keep, self._folders, coordinator, model, model_ema
             )
-        self._links = Links()
         self._extras = Extras(registry, config.exclude)
         self._unwatch_gradients = weakref.finalize(self, self._extras.gradients.detach)
-        self._frozen = FrozenBase(registry, config.skip_frozen, self._always_stored())
         self._run = Run(
-            config,
-            registry,
-            coordinator,
-            folders,
-            tracker,
-            self._frozen,
-            self._links,
-            Reach(),
-            self._extras,
+            config=config,
+            registry=registry,
+            extras=self._extras,
+            frozen=FrozenBase(registry, config.skip_frozen, self._always_stored()),
+            coordinator=coordinator,
+            links=Links(),
+            folders=self._folders,
+            tracker=self._tracker,
+            reach=Reach(),
         )
         self._originals = Originals(registry)
         self._steps = StepWatch(registry)
         self._accumulation = Accumulation(registry.engines())
-        self._staging = Staging(config, registry, coordinator, folders.history.folder)
-        assembler = Assembler(
-            self._extras, coordinator, self._frozen, self._originals, config.check_finite
-        )
-        self._saver = Saver(
-            config,
-            registry,
-            coordinator,
-            folders,
-            tracker,
-            assembler,
-            self._staging,
-            self._links,
-            on_stats,
-        )
+        self._staging = Staging(self._run)
+        self._saver = Saver(self._run, self._staging, self._originals, on_stats)
         signals = StopSignals(config.stop_signals)
-        self._stopping = Stopping(config, coordinator, folders, self._saver, signals)
-        self._schedule = Schedule(
-            config, coordinator, tracker, self._saver, self._stopping, self._FALLBACK_EVERY
-        )
+        self._stopping = Stopping(self._run, self._saver, signals)
+        self._schedule = Schedule(self._run, self._saver, self._stopping, self._FALLBACK_EVERY)
         self._restore_signals = weakref.finalize(self, signals.restore)
         self._stop_threads = weakref.finalize(self, self._schedule.stop)
         self._remove_hooks = weakref.finalize(self, self._steps.detach)
@@ -310,9 +291,10 @@ class CheckpointManager:
         """
         self._require_open()
         number = _check_number(n)
-        goes_on = self._accumulation.goes_on()
+        is_mid_step = self._accumulation.goes_on()
         self._accumulation.note()
-        if goes_on and not self._config.ranking.metric:  # a score is for the weights of its call
+        # A DeepSpeed engine is saved where its step ends, unless a score is for these very weights.
+        if is_mid_step and not self._config.ranking.metric:
             self._schedule.put_off(number, metrics)
             self._steps.note()
             return False
@@ -356,10 +338,18 @@ class CheckpointManager:
             MismatchError: If the checkpoint does not fit the objects, which are left unchanged.
         """
         start = None if start is None else _check_number(start)
-        request = self._request(source, skip, allow_missing, settings)
-        request = request._replace(trust=trust, start=start)
+        self._note_new_objects()
+        request = read_request(
+            self._registry,
+            source,
+            skip=skip,
+            allow_missing=allow_missing,
+            settings=settings,
+            trust=trust,
+            start=start,
+        )
         with self._call("resume()"):
-            resumed = self._restore(request)
+            resumed = self._resume(request)
             warn_if_forked(resumed)
             start_mirror(self._run, resumed)
         return self._resumed_from.number + 1 if self._resumed_from else 0
@@ -377,9 +367,17 @@ class CheckpointManager:
         Nothing moves unless `n` loads. The keywords are as for `resume`.
         """
         number = _check_number(n)
-        request = self._request(number, skip, allow_missing, settings)._replace(is_rollback=True)
+        self._note_new_objects()
+        request = read_request(
+            self._registry,
+            number,
+            skip=skip,
+            allow_missing=allow_missing,
+            settings=settings,
+            is_rollback=True,
+        )
         with self._call(f"rollback({number})"):
-            resumed = self._restore(request)
+            resumed = self._resume(request)
             set_aside(self._run, above=number)
             start_mirror(self._run, resumed)
         return number + 1
@@ -436,7 +434,7 @@ class CheckpointManager:
             self.close()
             return {}
         if self.should_stop:
-            if self._progress().is_unsaved:
+            if self._ending().is_unsaved:
                 self._save_what_is_left()
             self.close()
             return {}
@@ -472,7 +470,7 @@ class CheckpointManager:
         return None
 
     def _always_stored(self) -> Collection[str]:
-        """Return the model's keys that `skip_frozen` must not leave out. `manage` knows of some."""
+        """Return the model's keys that `skip_frozen` must not leave out. It is for subclasses."""
         return ()
 
     def _require_open(self) -> None:
@@ -489,7 +487,8 @@ class CheckpointManager:
             yield
 
     def _save(self, request: SaveRequest) -> str:
-        number, _, name, mirror = request
+        number = request.number
+        name = request.name
         stopping = self._stopping
         # A named save does not answer a stop: a requeued job would not resume it, and it may hold
         # weights that were swapped in for the moment.
@@ -503,21 +502,17 @@ class CheckpointManager:
             stopping.note_save()
             self._last_save = request
             self._steps.note()
-            if stopping.is_asked():  # afterwards, so that a signal during the save counts too
-                if self._folders.mirror and not mirror:
-                    self._saver.save(request._replace(mirror=True), stopping.is_pending)
-                self._saver.wait()
-                stopping.complete()
+            stopping.stop_if_asked(request)  # afterwards, so that a signal during the save counts
         return location
 
-    def _progress(self) -> Ending:
+    def _ending(self) -> Ending:
         saved = self._tracker.position.number
         return Ending(self._schedule.latest, self._last_save, saved, self._steps.has_moved())
 
     def _save_what_is_left(self) -> None:
         with self._call("finish()"):
             self._tracker.check_save(None)
-            request = final_save(self._coordinator, self._folders, self._progress())
+            request = final_save(self._run, self._ending())
             if request is not None:
                 self._save(request)
             self._drain("finish()")
@@ -531,20 +526,12 @@ class CheckpointManager:
                         # A stop has had its wait for the mirror, and the job's time is running out.
                         mirror.wait(0 if self._stopping.has_waited else None)
 
-    def _request(
-        self,
-        source: ResumeSource,
-        skip: Iterable[str],
-        allow_missing: Iterable[str],
-        settings: Winner | None,
-    ) -> ResumeRequest:
+    def _note_new_objects(self) -> None:
+        """Before a resume, take in what the script has added to its objects and containers."""
         self._registry.refresh(is_resume=True)
         self._extras.refresh(is_resume=True)
-        skipped = check_names(self._registry, "skip", skip)
-        optional, patterns = check_allow_missing(self._registry, allow_missing)
-        return ResumeRequest(source, skipped, optional, patterns, check_winner(settings))
 
-    def _restore(self, request: ResumeRequest) -> Resumed:
+    def _resume(self, request: ResumeRequest) -> Resumed:
         self._staging.release()  # the file needs the room
         if self._coordinator.rank == 0:
             this_launch()  # now, before the code is edited during a long run
@@ -568,7 +555,7 @@ class CheckpointManager:
         self._remove_hooks()
         self._unwatch_gradients()
         if not self._saver.is_busy:
-            self._links.close()
+            self._run.links.close()
         self._staging.release()
 
 

@@ -37,6 +37,10 @@ class Tracker:
         self._since = monotonic()
         self._left_out: Collection[str] = ()
 
+    def name_run(self, run_id: str | None) -> None:
+        """Note the run's id, which its first save draws."""
+        self.position = self.position._replace(run_id=run_id)
+
     def resume_at(self, position: Position, left_out: Collection[str] = ()) -> None:
         """Note a successful resume, and which of the checkpoint's objects it did not load."""
         self.advance(position)

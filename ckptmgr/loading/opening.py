@@ -15,13 +15,14 @@ from ckptmgr.loading.adoption import Adoption, new_run
 from ckptmgr.loading.fetch import Access, gain_access
 from ckptmgr.loading.foreign import Translation, translate
 from ckptmgr.loading.listing import Candidate
-from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.loading.search import UNREADABLE, Failure, Search, pick, pick_among_nodes
 from ckptmgr.loading.selection import Elsewhere, RankStates, for_rank
 from ckptmgr.loading.stored import StoredTensors, from_bytes
 from ckptmgr.objects import stages
 from ckptmgr.objects.metadata import RankState
 from ckptmgr.objects.registry import OWN_KEY, RNG
+from ckptmgr.run import Run
 from ckptmgr.serialization.lazy import read
 from ckptmgr.serialization.unpickling import untrusted
 

@@ -16,7 +16,7 @@ from ckptmgr.loading.growth.gains import patterns_needed
 from ckptmgr.loading.misfits import Misfits
 from ckptmgr.loading.opening import Opened, widest_access
 from ckptmgr.loading.outcome import Before, note_before
-from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.loading.restore import Planned, Restore
 from ckptmgr.loading.selection import Available, Selection, select
 from ckptmgr.logs import Notice
@@ -25,6 +25,7 @@ from ckptmgr.objects.extras.report import Source
 from ckptmgr.objects.registry import OWN_KEY, Registry
 from ckptmgr.objects.settings.settling import Terms
 from ckptmgr.objects.settings.sizes import saved_epoch_length
+from ckptmgr.run import Run
 
 
 class ResumePlan(NamedTuple):

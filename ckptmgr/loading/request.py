@@ -1,19 +1,11 @@
-"""What a resume works with, and what it is asked to do."""
+"""What a resume is asked to do."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ckptmgr.catalog import CheckpointInfo
-from ckptmgr.catalog.folders import RunFolders
-from ckptmgr.catalog.position import Tracker
-from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.distributed import Coordinator
-from ckptmgr.distributed.routes import Links
 from ckptmgr.errors import CheckpointError, join_truncated
-from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.index.patterns import KeyPatterns
-from ckptmgr.loading.reach import Reach
-from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.registry import FILE_KEYS, KEYWORDS, Registry
 from ckptmgr.objects.settings.settling import Winner
 from ckptmgr.storage import Location
@@ -22,20 +14,6 @@ ResumeSource = int | CheckpointInfo | Location | None
 
 _Names = str | Iterable[str] | None
 _NAMES_BY_FILE_KEY = {key: name for name, key in FILE_KEYS.items()}
-
-
-class Run(NamedTuple):
-    """The parts of a manager that a resume uses."""
-
-    config: CheckpointConfig
-    registry: Registry
-    coordinator: Coordinator
-    folders: RunFolders
-    tracker: Tracker
-    frozen: FrozenBase
-    links: Links
-    reach: Reach
-    extras: Extras
 
 
 class ResumeRequest(NamedTuple):
@@ -59,22 +37,35 @@ class ResumeRequest(NamedTuple):
         return f"resume({keyword}={names!r})"
 
 
-def check_winner(given: Winner | None) -> Winner | None:
-    """Return the value of `settings`."""
-    if given not in (None, "script", "checkpoint"):
-        raise CheckpointError(f'settings must be "script", "checkpoint" or None, not {given!r}.')
-    return given
+def read_request(
+    registry: Registry,
+    source: ResumeSource,
+    *,
+    skip: _Names,
+    allow_missing: _Names,
+    settings: Winner | None,
+    trust: bool = False,
+    start: int | None = None,
+    is_rollback: bool = False,
+) -> ResumeRequest:
+    """Check the arguments of a `resume` or `rollback` against the registered objects."""
+    skipped = _check_names(registry, "skip", skip)
+    optional, patterns = _check_allow_missing(registry, allow_missing)
+    if settings not in (None, "script", "checkpoint"):
+        raise CheckpointError(f'settings must be "script", "checkpoint" or None, not {settings!r}.')
+    return ResumeRequest(source, skipped, optional, patterns, settings, trust, start, is_rollback)
 
 
-def check_allow_missing(registry: Registry, given: _Names) -> tuple[set[str], KeyPatterns]:
+def _check_allow_missing(registry: Registry, given: _Names) -> tuple[set[str], KeyPatterns]:
     """Return all that `allow_missing` names, and the key patterns among that."""
     texts = _as_texts(given)
     patterns = [text for text in texts if _is_pattern(registry, text)]
-    names = check_names(registry, "allow_missing", [text for text in texts if text not in patterns])
+    others = [text for text in texts if text not in patterns]
+    names = _check_names(registry, "allow_missing", others)
     return {*names, *patterns}, KeyPatterns(patterns)
 
 
-def check_names(registry: Registry, keyword: str, given: _Names) -> set[str]:
+def _check_names(registry: Registry, keyword: str, given: _Names) -> set[str]:
     """Return the names in `skip` or `allow_missing`, with all that their containers hold."""
     texts = _as_texts(given)
     under = registry.names_under(_NAMES_BY_FILE_KEY.get(text, text) for text in texts)

@@ -15,11 +15,12 @@ from ckptmgr.loading.drift import drift_warnings
 from ckptmgr.loading.opening import NewRun, Opened, open_next
 from ckptmgr.loading.outcome import check_outcome
 from ckptmgr.loading.planning import ResumePlan, plan_resume
-from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.loading.search import UNREADABLE, Failure, Search
 from ckptmgr.logs import Notice
 from ckptmgr.objects.random_streams import get_streams, set_streams
 from ckptmgr.objects.settings.settling import settle
+from ckptmgr.run import Run
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.threads import collector_paused
 from ckptmgr.versions import library_versions

@@ -1,6 +1,6 @@
 """Sets checkpoints aside, in every location that holds the run."""
 
-from ckptmgr.loading.request import Run
+from ckptmgr.run import Run
 
 
 def set_aside(run: Run, above: int | None) -> None:

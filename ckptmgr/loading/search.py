@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ckptmgr.errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from ckptmgr.loading.choice import Choice, choose, next_candidate
 from ckptmgr.loading.listing import Candidate, FolderView, OwnFolders, RunListing, list_own_folders
-from ckptmgr.loading.request import ResumeRequest, Run
+from ckptmgr.loading.request import ResumeRequest
+from ckptmgr.run import Run
 from ckptmgr.storage import open_parent
 
 UNREADABLE = (DamagedError, NotFoundError, StorageError)

@@ -34,8 +34,7 @@ def expected_bytes(registry: Registry, is_left_out: Callable[[torch.Tensor], boo
 class Capture:
     """One rank's state as plain data. Its tensors are still the live ones."""
 
-    def __init__(self, extras: Extras, rank: int) -> None:
-        registry = extras.registry
+    def __init__(self, registry: Registry, extras: Extras, rank: int) -> None:
         self._registry = registry
         self._rank = rank
         with registry.one_inventory():

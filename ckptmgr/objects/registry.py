@@ -48,7 +48,7 @@ class _Container(NamedTuple):
 
 
 class Registry(Peers):
-    """Handlers by name: `shared` are equal on all ranks, and `per_rank` are not.
+    """Handlers by name: `shared` ones are compared between ranks, and `per_rank` ones never are.
 
     An object inside a container has a handler of its own, under a name such as `optimizer[0]`.
     """
@@ -125,7 +125,7 @@ class Registry(Peers):
         return self.inventory().device
 
     def shared_modules(self) -> dict[str, nn.Module]:
-        """Return the modules that are equal on all ranks, with their wrappers."""
+        """Return the modules among the `shared` objects, with their wrappers."""
         modules = {name: handler.module for name, handler in self.shared.items()}
         return {name: module for name, module in modules.items() if module is not None}
 

@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 
 from ckptmgr import devices
 from ckptmgr.archive.reader import PICKLE
-from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.phases import Phase, Result
 from ckptmgr.formats.shards import commit_records
-from ckptmgr.frozen.base import FrozenBase
 from ckptmgr.index.entries import JobIndex, TensorEntry, TensorIndex, Tensors
 from ckptmgr.index.shards import held_by
 from ckptmgr.logs import Notice
 from ckptmgr.objects.capture import Capture
-from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.registry import FILE_KEYS, OWN_KEY
 from ckptmgr.ranks.comparison import Compared, Comparison
 from ckptmgr.ranks.reports import Report, Requests, Summary, digest_of, requests_for
 from ckptmgr.ranks.stale import Originals
 from ckptmgr.ranks.view import RankView
+from ckptmgr.run import Run
 from ckptmgr.saving.finite import check_finite
 from ckptmgr.saving.layout import ChunkSize, Layout, chunk_bytes_for, main_entries, stored_shards
 from ckptmgr.serialization.pickling import pickle_tree
@@ -70,20 +68,13 @@ class _Reply:
 class Assembler:
     """Captures each save on every rank, and has rank 0 join them."""
 
-    def __init__(
-        self,
-        extras: Extras,
-        coordinator: Coordinator,
-        frozen: FrozenBase,
-        originals: Originals,
-        check_finite: bool,
-    ) -> None:
-        self._registry = extras.registry
-        self._extras = extras
-        self._coordinator = coordinator
-        self._frozen = frozen
+    def __init__(self, run: Run, originals: Originals) -> None:
+        self._registry = run.registry
+        self._extras = run.extras
+        self._coordinator = run.coordinator
+        self._frozen = run.frozen
+        self._check_finite = run.config.check_finite
         self._originals = originals
-        self._check_finite = check_finite
         self._comparison = Comparison()
         self._own_index: tuple[TensorIndex, bytes] | None = None
         self._job_index: JobIndex | None = None
@@ -95,7 +86,7 @@ class Assembler:
         with coordinator.phase("capture", has_collectives=True) as phase:
             self._registry.refresh()
             self._extras.refresh()
-            capture = Capture(self._extras, coordinator.rank)
+            capture = Capture(self._registry, self._extras, coordinator.rank)
             left_out = phase.reduce(capture.left_out or None, _of_lowest_rank)
             self._frozen.leave_out(capture)
             frozen = self._frozen.survey(phase, capture)

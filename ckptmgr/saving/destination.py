@@ -5,14 +5,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptmgr.archive.metadata import FORMAT_VERSION, Metadata, Ranking
-from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.names import file_name, number_of
-from ckptmgr.catalog.position import Tracker
 from ckptmgr.config import policy
 from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.distributed import Coordinator
 from ckptmgr.logs import Notice
 from ckptmgr.provenance import launch_without
+from ckptmgr.run import Run
 from ckptmgr.saving.layout import Layout, WriteMode
 from ckptmgr.saving.probe import probe
 from ckptmgr.storage import Folder, open_folder
@@ -43,17 +41,11 @@ class Destination(NamedTuple):
 class Destinations:
     """Works out each save's destination."""
 
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        coordinator: Coordinator,
-        folders: RunFolders,
-        tracker: Tracker,
-    ) -> None:
-        self._config = config
-        self._coordinator = coordinator
-        self._folders = folders
-        self._tracker = tracker
+    def __init__(self, run: Run) -> None:
+        self._config = run.config
+        self._coordinator = run.coordinator
+        self._folders = run.folders
+        self._tracker = run.tracker
         self._shared_folder: Folder | None = None
 
     def decide(self, request: SaveRequest) -> Destination | None:

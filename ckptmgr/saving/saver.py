@@ -6,17 +6,17 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
-from ckptmgr.catalog.folders import RunFolders
+from ckptmgr.archive.metadata import Ranking
 from ckptmgr.catalog.names import number_of
-from ckptmgr.catalog.position import Position, Tracker
-from ckptmgr.config.manager import CheckpointConfig
+from ckptmgr.catalog.position import Position
 from ckptmgr.distributed import Coordinator
 from ckptmgr.distributed.exchange import Routes, exchanging
-from ckptmgr.distributed.routes import JobGroup, Links
+from ckptmgr.distributed.routes import JobGroup
 from ckptmgr.errors import CheckpointError, RankError
 from ckptmgr.index.entries import JobIndex
 from ckptmgr.logs import Notice, OnlyOnce, warn
-from ckptmgr.objects.registry import Registry
+from ckptmgr.ranks.stale import Originals
+from ckptmgr.run import Run
 from ckptmgr.saving.assembly import Assembler, Assembly
 from ckptmgr.saving.checkpoint import CheckpointWrite, Shares
 from ckptmgr.saving.destination import Destination, Destinations, SaveRequest, unranked
@@ -45,29 +45,20 @@ class Saver:
     """Writes a run's checkpoints, one at a time."""
 
     def __init__(
-        self,
-        config: CheckpointConfig,
-        registry: Registry,
-        coordinator: Coordinator,
-        folders: RunFolders,
-        tracker: Tracker,
-        assembler: Assembler,
-        staging: Staging,
-        links: Links,
-        on_stats: OnStats | None,
+        self, run: Run, staging: Staging, originals: Originals, on_stats: OnStats | None
     ) -> None:
-        self._config = config
-        self._registry = registry
-        self._coordinator = coordinator
-        self._folders = folders
-        self._tracker = tracker
-        self._assembler = assembler
+        self._config = run.config
+        self._registry = run.registry
+        self._coordinator = run.coordinator
+        self._folders = run.folders
+        self._tracker = run.tracker
+        self._links = run.links
         self._staging = staging
-        self._links = links
         self._on_stats = on_stats
-        self._destinations = Destinations(config, coordinator, folders, tracker)
+        self._destinations = Destinations(run)
+        self._assembler = Assembler(run, originals)
         self._background = Background()
-        self._planned: _LastPlan | None = None
+        self._last_plan: _LastPlan | None = None
         self._before: Position | None = None  # restored if the running save fails
         self._has_failed = False
         self.warnings = OnlyOnce()
@@ -98,8 +89,7 @@ class Saver:
         started = perf_counter()
         destination, is_stopping = self._arrive(request, wants_to_stop)
         assert destination is not None
-        metadata = destination.metadata
-        self._tracker.position = self._tracker.position._replace(run_id=metadata.run_id)
+        self._tracker.name_run(destination.metadata.run_id)
         layout = destination.layout
         folder = self._destinations.folder_for(destination)
         wants_background = self._config.async_save and not is_stopping
@@ -115,22 +105,19 @@ class Saver:
                 destination, self._folders, folder, assembly.tail, self._config.check_finite
             )
             copies = self._snapshot(shares, routes) if wants_background else None
-            if copies is None:
+            if copies is None:  # so the save blocks
                 on_commit = partial(self._committed, destination, started, None)
                 write.run(self._coordinator, shares, routes, on_commit)
             else:
                 on_commit = partial(self._committed, destination, started, perf_counter() - started)
-                self._start(write, copies, on_commit)
+                self._write_in_background(write, copies, on_commit)
             del assembly, shares, write  # or the garbage collector would look through all they hold
 
-        cost_s = perf_counter() - started
-        self.cost_s = (cost_s + (self.cost_s or cost_s)) / 2
+        self._note_cost(perf_counter() - started)
         if request.name is None:
-            self._before = self._tracker.position
-            record = metadata.ranking.record if metadata.ranking else None
-            self._tracker.advance(self._before._replace(number=request.number, record=record))
+            self._advance(request.number, destination.metadata.ranking)
         if copies is None:
-            self._conclude()
+            self._prune_nodes()
         return destination.location
 
     def wait(self) -> None:
@@ -170,7 +157,7 @@ class Saver:
         if has_failed.value:
             self._go_back()
         self.is_idle = True
-        self._conclude()
+        self._prune_nodes()
         return _Arrival(destination.value, is_stopping.value)
 
     def _wait_for_background(self) -> None:
@@ -180,13 +167,23 @@ class Saver:
             self._has_failed = True
             raise
 
+    def _note_cost(self, blocked_s: float) -> None:
+        earlier_s = self.cost_s or blocked_s
+        self.cost_s = (blocked_s + earlier_s) / 2
+
+    def _advance(self, number: int, ranking: Ranking | None) -> None:
+        """Move the run to N=`number`, though a background save may yet fail."""
+        self._before = self._tracker.position
+        record = ranking.record if ranking else None
+        self._tracker.advance(self._before._replace(number=number, record=record))
+
     def _go_back(self) -> None:
         """The running save has failed on some rank, so the run is where it was before that."""
         self._tracker.position = self._before or self._tracker.position
         self._before = None
         self._has_failed = False
 
-    def _conclude(self) -> None:
+    def _prune_nodes(self) -> None:
         """Prune each node's disk. That must wait until every node has committed."""
         has_saved = self._before is not None
         self._before = None
@@ -205,14 +202,14 @@ class Saver:
         """Return this rank's plan. The last one serves as long as the index stays the same."""
         index = assembly.index
         is_background = wants_background and not self._links.has_failed
-        last = self._planned
+        last = self._last_plan
         if last is not None and last.index is index and last.is_background == is_background:
             return last.plan
         rank = self._coordinator.rank
         main = plan_write(index, layout, rank, assembly.chunk_bytes, is_background=is_background)
         shard = plan_shard(index, rank, folder.chunk_size) if layout.mode == "sharded" else None
-        self._planned = _LastPlan(index, is_background, WritePlan(main, shard))
-        return self._planned.plan
+        self._last_plan = _LastPlan(index, is_background, WritePlan(main, shard))
+        return self._last_plan.plan
 
     def _open_routes(self, plan: WritePlan) -> Routes:
         if not plan.main.needs_exchange:
@@ -258,7 +255,7 @@ class Saver:
             shard = shares.shard.snapshot() if shares.shard else None
         return Shares(main, shard)
 
-    def _start(
+    def _write_in_background(
         self, write: CheckpointWrite, copies: Shares, on_commit: Callable[[int], object]
     ) -> None:
         """Write a snapshot without using the training thread or its process group."""

@@ -6,13 +6,11 @@ from functools import partial
 
 from ckptmgr import devices
 from ckptmgr.archive.buffers import BufferPool, allocate_staging
-from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.distributed import Coordinator, is_distributed
+from ckptmgr.distributed import is_distributed
 from ckptmgr.frozen.base import may_leave_out
 from ckptmgr.index.shards import held_by
 from ckptmgr.objects.capture import expected_bytes
-from ckptmgr.objects.registry import Registry
-from ckptmgr.storage import Folder
+from ckptmgr.run import Run
 
 _WARM_AFTER_S = 1.0  # a `resume` usually comes first, and has better use for the memory
 
@@ -20,13 +18,11 @@ _WARM_AFTER_S = 1.0  # a `resume` usually comes first, and has better use for th
 class Staging:
     """A buffer pool that touches its pages early, since a first touch costs more than a copy."""
 
-    def __init__(
-        self, config: CheckpointConfig, registry: Registry, coordinator: Coordinator, folder: Folder
-    ) -> None:
-        self._config = config
-        self._registry = registry
-        self._coordinator = coordinator
-        self._folder = folder
+    def __init__(self, run: Run) -> None:
+        self._config = run.config
+        self._registry = run.registry
+        self._coordinator = run.coordinator
+        self._folder = run.folders.history.folder
         self._pool = BufferPool()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None

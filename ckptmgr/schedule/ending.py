@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from ckptmgr.catalog.folders import RunFolders
 from ckptmgr.catalog.names import file_name
-from ckptmgr.distributed import Coordinator
+from ckptmgr.run import Run
 from ckptmgr.saving.destination import SaveRequest
 
 
@@ -26,25 +25,23 @@ class Ending(NamedTuple):
         return self.latest is not None and (self.saved is None or self.saved < self.latest.number)
 
 
-def final_save(
-    coordinator: Coordinator, folders: RunFolders, progress: Ending
-) -> SaveRequest | None:
+def final_save(run: Run, ending: Ending) -> SaveRequest | None:
     """On every rank, return the save that is still needed, if any.
 
     That is the last N given to `maybe_save` if it is unsaved, or the last save if its file is gone.
     If training has gone on since, the state belongs to no N, and gets a name instead.
     """
-    latest, last_save, saved, has_stepped = progress
+    coordinator = run.coordinator
+    folders = run.folders
+    latest, last_save, saved, has_stepped = ending
     with coordinator.phase("look for the last checkpoint") as phase:
-        is_expected = (
-            last_save is not None and last_save.number == saved and not progress.is_unsaved
-        )
+        is_expected = last_save is not None and last_save.number == saved and not ending.is_unsaved
         is_missing = False
         if is_expected and saved is not None and coordinator.is_leader:
             is_missing = file_name(saved) not in folders.history.folder.sizes()
         is_gone = phase.reduce(is_missing or None, bool)
         any_has_stepped = phase.reduce(has_stepped or None, bool)
-    request = latest if progress.is_unsaved or last_save is None else last_save
+    request = latest if ending.is_unsaved or last_save is None else last_save
     if request is None:
         return None
     if is_gone.value:
@@ -60,4 +57,4 @@ def final_save(
             "resume() does not pick by itself. Call maybe_save before you leave the loop.",
         )
         return SaveRequest(number, name=name)
-    return request if progress.is_unsaved or is_gone.value else None
+    return request if ending.is_unsaved or is_gone.value else None

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
-from ckptmgr.catalog.position import Tracker
 from ckptmgr.config import policy
-from ckptmgr.config.manager import CheckpointConfig
 from ckptmgr.config.policy import Every
-from ckptmgr.distributed import Alarm, Coordinator
+from ckptmgr.distributed import Alarm
 from ckptmgr.errors import CheckpointError
+from ckptmgr.run import Run
 from ckptmgr.saving.destination import SaveRequest, unranked
 from ckptmgr.saving.saver import Saver
 from ckptmgr.schedule.stopping import Stopping
@@ -27,18 +26,11 @@ class Schedule:
     `fallback` applies if the run has no `every`, stop signal or deadline.
     """
 
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        coordinator: Coordinator,
-        tracker: Tracker,
-        saver: Saver,
-        stopping: Stopping,
-        fallback: Every,
-    ) -> None:
+    def __init__(self, run: Run, saver: Saver, stopping: Stopping, fallback: Every) -> None:
+        config = run.config
         self._config = config
-        self._coordinator = coordinator
-        self._tracker = tracker
+        self._coordinator = run.coordinator
+        self._tracker = run.tracker
         self._saver = saver
         self._stopping = stopping
         has_rule = config.every != Every() or stopping.is_possible

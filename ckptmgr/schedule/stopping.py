@@ -2,11 +2,10 @@
 
 from time import monotonic, time
 
-from ckptmgr.catalog.folders import RunFolders
-from ckptmgr.config.manager import CheckpointConfig
-from ckptmgr.distributed import Coordinator
 from ckptmgr.errors import CheckpointError
 from ckptmgr.logs import warn
+from ckptmgr.run import Run
+from ckptmgr.saving.destination import SaveRequest
 from ckptmgr.saving.saver import Saver
 from ckptmgr.schedule.signals import StopSignals
 
@@ -18,17 +17,11 @@ _MOST_MARGIN_S = 30.0
 class Stopping:
     """Follows a stop from the signal or deadline until every rank knows that its save is done."""
 
-    def __init__(
-        self,
-        config: CheckpointConfig,
-        coordinator: Coordinator,
-        folders: RunFolders,
-        saver: Saver,
-        signals: StopSignals,
-    ) -> None:
+    def __init__(self, run: Run, saver: Saver, signals: StopSignals) -> None:
+        config = run.config
         self._config = config
-        self._coordinator = coordinator
-        self._folders = folders
+        self._coordinator = run.coordinator
+        self._folders = run.folders
         self._saver = saver
         self._signals = signals
         self.is_possible = bool(config.stop_signals) or config.deadline is not None
@@ -90,22 +83,26 @@ class Stopping:
         self.has_waited = False
         self.note_return()
 
-    def is_asked(self) -> bool:
-        """Tell whether any rank has cause to stop."""
-        if not self.is_possible:
-            return False
-        with self._coordinator.phase("check for a stop") as phase:
-            is_asked = phase.reduce(self.is_pending() or None, bool)
-        return is_asked.value
-
-    def complete(self) -> None:
-        """Once the stop's save is durable, wait for the mirror, and tell the loop to stop."""
+    def stop_if_asked(self, saved: SaveRequest) -> None:
+        """If any rank has cause to stop, see the last save into the mirror, and end the loop."""
+        if not self._is_asked():
+            return
+        if self._folders.mirror and not saved.mirror:
+            self._saver.save(saved._replace(mirror=True), self.is_pending)
+        self._saver.wait()
         if self._folders.mirror:
             with self._coordinator.phase("wait for the mirror"):
                 self._wait_for_mirror()
         self._signals.pending = False
         self.is_done = True
         self.has_waited = True
+
+    def _is_asked(self) -> bool:
+        if not self.is_possible:
+            return False
+        with self._coordinator.phase("check for a stop") as phase:
+            is_asked = phase.reduce(self.is_pending() or None, bool)
+        return is_asked.value
 
     def _wait_for_mirror(self) -> None:
         mirror = self._folders.fed_mirror

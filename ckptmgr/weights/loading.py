@@ -15,7 +15,6 @@ from ckptmgr.formats import open_checkpoint
 from ckptmgr.formats.reader import not_imported
 from ckptmgr.index.shards import held_by
 from ckptmgr.loading.average_starts import Average, find_average
-from ckptmgr.loading.request import Run
 from ckptmgr.loading.stale_copies import find_copies, stale_copy_warnings
 from ckptmgr.logs import log
 from ckptmgr.objects.averages import PartialAverage, Shadows
@@ -23,6 +22,7 @@ from ckptmgr.objects.loads import Mismatch
 from ckptmgr.objects.module_tree import all_tensors
 from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.stages import held_elsewhere
+from ckptmgr.run import Run
 from ckptmgr.storage import Location
 from ckptmgr.weights.finding import module_of
 from ckptmgr.weights.report import WeightsReport

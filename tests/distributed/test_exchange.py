@@ -15,7 +15,8 @@ from ckptmgr.archive.buffers import BufferPool
 from ckptmgr.distributed import exchange, routes
 from ckptmgr.index.holders import Grid
 from ckptmgr.index.shards import part_of
-from ckptmgr.loading import reach, stored
+from ckptmgr.loading import stored
+from ckptmgr.storage import reach
 from tests.distributed.launch import MODES, collect_codes, in_small_pieces, launch, through_a_relay
 from tests.distributed.layouts import Job, assert_equal, by_name
 from tests.helpers import numbers

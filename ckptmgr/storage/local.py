@@ -8,7 +8,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -34,11 +34,9 @@ from ckptmgr.storage.base import (
     taken,
     temporary_name,
 )
-from ckptmgr.storage.forks import private_descriptors
+from ckptmgr.storage.direct_io import BLOCK_BYTES, UNSUPPORTED, DirectFile
 
-_BLOCK = 4096
-_ZEROS = bytes(_BLOCK)
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_ZEROS = bytes(BLOCK_BYTES)
 
 
 class LocalFolder(Folder):
@@ -144,55 +142,7 @@ class LocalFolder(Folder):
             _sync_folder(self.url)
 
 
-class _File:
-    """An open file whose aligned transfers bypass the page cache, where the mount allows it."""
-
-    def __init__(self, path: str, flags: int) -> None:
-        self._direct_fd: int | None = None
-        self._direct_works = True
-        with private_descriptors() as descriptors:
-            self.fd = os.open(path, flags, 0o666)
-            descriptors.add(self.fd)
-            with suppress(OSError, AttributeError):
-                self._direct_fd = os.open(path, flags & os.O_ACCMODE | os.O_DIRECT)
-                descriptors.add(self._direct_fd)
-                # The name may have passed to another file between the two opens.
-                self._direct_works = os.path.sameopenfile(self.fd, self._direct_fd)
-
-    def close(self) -> None:
-        opened = (self.fd, self._direct_fd)
-        self.fd = -1
-        self._direct_fd = None
-        with private_descriptors() as descriptors:
-            for fd in opened:
-                if fd is not None:
-                    descriptors.discard(fd)
-                    with suppress(OSError):  # whatever matters was reported by fsync
-                        os.close(fd)
-
-    def _transfer(
-        self, call: Callable[[int, list[memoryview], int], int], view: memoryview, offset: int
-    ) -> None:
-        while view:
-            whole_blocks = len(view) // _BLOCK * _BLOCK
-            aligned = whole_blocks and offset % _BLOCK == 0 and _is_aligned(view)
-            if aligned and self._direct_works and self._direct_fd is not None:
-                try:
-                    count = call(self._direct_fd, [view[:whole_blocks]], offset)
-                except OSError as error:  # some mounts accept O_DIRECT, then refuse to use it
-                    if error.errno not in {*_UNSUPPORTED, errno.EFAULT}:
-                        raise
-                    self._direct_works = False
-                    continue
-            else:
-                count = call(self.fd, [view], offset)
-            if count == 0:
-                raise OSError(errno.EIO, f"the file ended early, at byte {offset}")
-            view = view[count:]
-            offset = offset + count
-
-
-class _Reader(_File):
+class _Reader(DirectFile):
     def __init__(self, path: str) -> None:
         if os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file inside it")
@@ -218,7 +168,7 @@ class _Receipt(Receipt):
     sample: _Sample | None
 
 
-class _UploadShare(_File):
+class _UploadShare(DirectFile):
     def __init__(self, temporary: str, path: str) -> None:
         super().__init__(temporary, os.O_WRONLY)
         self._upload_id = os.path.basename(temporary)
@@ -230,10 +180,10 @@ class _UploadShare(_File):
         with reporting("write", self._path):
             self._transfer(os.pwritev, view, offset)
         self._ranges.append(range(offset, offset + len(view)))
-        for start in range(0, len(view), _BLOCK):
+        for start in range(0, len(view), BLOCK_BYTES):
             if self._sample:
                 break
-            block = view[start : start + _BLOCK]
+            block = view[start : start + BLOCK_BYTES]
             # Bytes that were lost read as zeros, so a block of zeros would prove nothing.
             if not _ZEROS.startswith(block):
                 self._sample = _Sample(offset + start, len(block), xxhash.xxh3_128_digest(block))
@@ -245,14 +195,14 @@ class _UploadShare(_File):
         return _Receipt(self._upload_id, merge_ranges(self._ranges), self._sample)
 
 
-class _Upload(_File):
+class _Upload(DirectFile):
     def __init__(self, temporary: str, path: str, size: int) -> None:
         super().__init__(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._temporary = temporary
         self._path = path
         self._size = size
         self._ticket = Ticket(os.path.basename(path), size, os.path.basename(temporary))
-        self._lock_holder: _File | None = None  # only once the writing is handed to shares
+        self._lock_holder: DirectFile | None = None  # only once the writing is handed to shares
         self._is_accepted = False
         _lock(self.fd, fcntl.LOCK_EX)
 
@@ -279,7 +229,7 @@ class _Upload(_File):
             with reporting("write", self._path):
                 os.ftruncate(self.fd, self._size)
                 os.fsync(self.fd)  # for order, not durability: a close may store it later
-                self._lock_holder = _File(self._temporary, os.O_RDONLY)
+                self._lock_holder = DirectFile(self._temporary, os.O_RDONLY)
                 with suppress(BlockingIOError):  # NFS cannot share the lock of a write-only file
                     for fd in (self.fd, self._lock_holder.fd):
                         _lock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -318,7 +268,7 @@ class _Upload(_File):
 
 
 def _discard_if_abandoned(temporary: str, machine: str) -> None:
-    with closing(_File(temporary, os.O_RDWR)) as file:
+    with closing(DirectFile(temporary, os.O_RDWR)) as file:
         status = os.fstat(file.fd)
         has_lock = _lock(file.fd)
         is_stale = time.time() - status.st_mtime > STALE_AFTER_S
@@ -329,7 +279,7 @@ def _discard_if_abandoned(temporary: str, machine: str) -> None:
 
 
 def _holds(file: _Reader, sample: _Sample) -> bool:
-    block = memoryview(mmap.mmap(-1, _BLOCK))[: sample.length]  # aligned, to bypass the cache
+    block = memoryview(mmap.mmap(-1, BLOCK_BYTES))[: sample.length]  # aligned, to bypass the cache
     file.read_into(block, sample.offset)
     return xxhash.xxh3_128_digest(block) == sample.digest
 
@@ -342,7 +292,7 @@ def _link(source: str, target: str) -> None:
         if not os.path.samefile(source, target):  # NFS may repeat our own call
             raise taken(target) from None
     except OSError as error:
-        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV}:
+        if error.errno not in {*UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV}:
             raise
         # Without hard links the check and the rename are two steps.
         if os.path.lexists(target):
@@ -368,10 +318,6 @@ def _machine() -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     except OSError:
         return secrets.token_hex(4)
-
-
-def _is_aligned(view: memoryview) -> bool:
-    return not view.readonly and ctypes.addressof(ctypes.c_char.from_buffer(view)) % _BLOCK == 0
 
 
 def _refuse_broken_link(path: str) -> None:
@@ -409,5 +355,5 @@ def _sync_folder(path: str) -> None:
         finally:
             os.close(fd)
     except OSError as error:  # some mounts cannot sync a directory, and promise no more than this
-        if error.errno not in {*_UNSUPPORTED, errno.EACCES, errno.EBADF}:
+        if error.errno not in {*UNSUPPORTED, errno.EACCES, errno.EBADF}:
             raise

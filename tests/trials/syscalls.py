@@ -1,6 +1,6 @@
 import os
 
-from ckptmgr.storage import local
+from ckptmgr.storage import direct_io, local
 
 CALLS = ("open", "scandir", "mkdir", "pwritev", "preadv", "fsync", "link", "replace", "unlink")
 
@@ -16,3 +16,4 @@ def intercept(monkeypatch, around):
             return lambda *arguments: around(name, lambda: real(*arguments), *arguments)
 
     monkeypatch.setattr(local, "os", Os())
+    monkeypatch.setattr(direct_io, "os", Os())

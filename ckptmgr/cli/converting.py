@@ -11,7 +11,7 @@ from ckptmgr.catalog import CheckpointInfo
 from ckptmgr.cli import output
 from ckptmgr.cli.runs import Best, config_of, files_of, is_file, is_folder, one_checkpoint
 from ckptmgr.config.policy import Mode
-from ckptmgr.errors import CheckpointError, ConflictError, MismatchError
+from ckptmgr.errors import CheckpointError, ConflictError
 from ckptmgr.files import Saving
 from ckptmgr.formats import CheckpointReader
 from ckptmgr.formats.contents import contents_of
@@ -28,7 +28,7 @@ from ckptmgr.serialization.walk import find
 from ckptmgr.versions import library_versions
 from ckptmgr.weights import save_safetensors
 from ckptmgr.weights.averaging import average_with_sources
-from ckptmgr.weights.finding import bare_weights, cast
+from ckptmgr.weights.finding import ON_COMMAND_LINE, bare_weights, cast
 
 _SAFETENSORS = ".safetensors"
 
@@ -89,11 +89,7 @@ def _require_free(destination: str) -> None:
 
 
 def _weights_of(source: CheckpointReader, ema: bool, prefix: str | None) -> dict[str, object]:
-    try:
-        return dict(read(bare_weights(source, ema, prefix)))
-    except MismatchError as error:
-        as_options = str(error).replace("use_ema", "--ema").replace("prefix=", "--prefix ")
-        raise MismatchError(as_options) from None
+    return dict(read(bare_weights(source, ema, prefix, option_names=ON_COMMAND_LINE)))
 
 
 def _cast(state: dict[str, object], dtype: torch.dtype) -> dict[str, object]:

@@ -32,11 +32,25 @@ class Weights(NamedTuple):
     about: ObjectMetadata
 
 
+class OptionNames(NamedTuple):
+    """How the caller's user spells the options that an error suggests."""
+
+    use_ema: str
+    prefix: str
+    """What comes before its value."""
+
+
+IN_PYTHON = OptionNames("use_ema", "prefix=")
+ON_COMMAND_LINE = OptionNames("--ema", "--prefix ")
+
+
 def find_weights(
     source: CheckpointReader,
     use_ema: bool,
     prefix: str | None = None,
     module: nn.Module | None = None,
+    *,
+    option_names: OptionNames = IN_PYTHON,
 ) -> Weights:
     """Return the model's weights or their average. `prefix` may name another entry instead."""
     data = contents_of(source).data
@@ -52,11 +66,11 @@ def find_weights(
     if found is not None:
         return found
     if use_ema:
-        problem = f"has no EMA weights. It has {join_truncated(data, 12)}. Leave out use_ema."
+        advice = f"Leave out {option_names.use_ema}"
+        problem = f"has no EMA weights. It has {join_truncated(data, 12)}. {advice}."
     elif entries:
-        problem = (
-            f"has weights under {join_truncated(entries)}. Pick one, as in prefix={entries[0]!r}."
-        )
+        advice = f"Pick one, as in {option_names.prefix}{entries[0]!r}"
+        problem = f"has weights under {join_truncated(entries)}. {advice}."
     else:
         problem = f"has no state dict. It has {join_truncated(data, 12) or 'no dict at all'}."
     note = f" {not_imported('It', source.unknown)}" if source.unknown else ""
@@ -64,10 +78,14 @@ def find_weights(
 
 
 def bare_weights(
-    source: CheckpointReader, use_ema: bool, prefix: str | None = None
+    source: CheckpointReader,
+    use_ema: bool,
+    prefix: str | None = None,
+    *,
+    option_names: OptionNames = IN_PYTHON,
 ) -> dict[str, object]:
     """Return a checkpoint's weights as lazy tensors, under the bare model's keys."""
-    values, about = find_weights(source, use_ema, prefix)
+    values, about = find_weights(source, use_ema, prefix, option_names=option_names)
     if about.get(LOCAL):
         warn("rank-0-weights", only_rank_0s(source.location, about[LOCAL]))
     for notice in incomplete_warnings(source.location, about):

@@ -212,6 +212,14 @@ def test_convert_to_weights(cli, tmp_path):
     assert "Leave out --ema" in cli.error("convert", tmp_path / "a.pth", tmp_path / "c", "--ema")
 
 
+def test_an_error_names_the_commands_options_and_leaves_the_files_name_alone(cli, tmp_path):
+    source = tmp_path / "use_ema.pth"
+    torch.save({"G": {"w": torch.ones(1)}, "D": {"w": torch.ones(1)}}, source)
+    error = cli.error("convert", source, tmp_path / "out.pth", "--weights-only")
+    assert "use_ema.pth" in error
+    assert "--prefix 'G'" in error
+
+
 def test_a_cast_keeps_ties_and_refuses_to_overflow(cli, tmp_path):
     torch.save({"a": (tied := torch.ones(3)), "b": tied, "c": tied * 1e9}, tmp_path / "a.pt")
     assert "out of range" in cli.error(

@@ -27,7 +27,7 @@ from ckptmgr.objects.registry import OWN_KEY
 from ckptmgr.provenance import header_of, sources_of
 from ckptmgr.ranks.stored import only_rank_0s
 from ckptmgr.serialization.lazy import read
-from ckptmgr.weights.finding import find_weights
+from ckptmgr.weights.finding import ON_COMMAND_LINE, find_weights
 
 _ADVICE = "Pass --model, with a function that builds the model."
 
@@ -143,7 +143,7 @@ def _weights(reader: CheckpointReader, model: _StoredModel, use_ema: bool) -> di
     if use_ema:
         if model.name != "model":
             raise MismatchError(f"--ema takes the average of the model, and not of {model.name}.")
-        weights = find_weights(reader, use_ema=True).values
+        weights = find_weights(reader, use_ema=True, option_names=ON_COMMAND_LINE).values
     if local := model.about.get(LOCAL):
         warn("rank-0-weights", only_rank_0s(reader.location, local))
     found = {

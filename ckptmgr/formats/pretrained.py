@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -19,10 +19,17 @@ from ckptmgr.errors import MismatchError, join_truncated
 from ckptmgr.formats import keys
 from ckptmgr.formats.reader import CheckpointReader
 from ckptmgr.logs import warn
+from ckptmgr.objects.huggingface.adapters import (
+    PEFT_PREFIX,
+    PROMPT,
+    head_keys,
+    prompt_key,
+    traced_through_save,
+)
+from ckptmgr.objects.huggingface.models import Model, Rule, library_of
 from ckptmgr.objects.wrappers import bare, parts, unwrap
 from ckptmgr.serialization.lazy import LazyTensor, TensorReader, fill, is_tensor, read
 
-_PEFT_PREFIX = "base_model.model."
 # The settings that change what an adapter computes, and not the shapes of its weights.
 _SCALING = re.compile(r"(.*_)?alpha(_pattern)?|use_rslora|scaling")
 
@@ -39,7 +46,7 @@ def convert(
     saved: Mapping[str, object], module: nn.Module, source: CheckpointReader
 ) -> ConvertedWeights:
     """Return `saved` as the library that owns `module` would load it. Other keys stay as is."""
-    model: Any = unwrap(module)
+    model: Model = unwrap(module)
     has_adapter = bool(getattr(model, "peft_config", None))
     if not (has_adapter or source.adapter_config or _is_transformers(model)):
         return ConvertedWeights(saved)
@@ -77,24 +84,23 @@ def excused(module: nn.Module, missing: Collection[str], unexpected: Collection[
     return {*missing, *unexpected}.difference(left.missing_keys, left.unexpected_keys)
 
 
-def _is_transformers(model: object) -> bool:
-    homes = ((kind.__module__, kind.__name__) for kind in type(model).__mro__)
-    return ("transformers.modeling_utils", "PreTrainedModel") in homes
+def _is_transformers(model: nn.Module) -> bool:
+    return library_of(model) == "transformers"
 
 
 def _adapter(
-    values: Mapping[str, object], model: Any, source: CheckpointReader
+    values: Mapping[str, object], model: Model, source: CheckpointReader
 ) -> ConvertedWeights | None:
     """Return the weights under the keys of the active adapter, if they are as PEFT saves one."""
     name = _active_adapter(model)
     own = keys.shapes_in(model)
     homes = _adapter_homes(model, name)
-    spellings = {key.removeprefix(_PEFT_PREFIX): key for key in own} | homes
+    spellings = {key.removeprefix(PEFT_PREFIX): key for key in own} | homes
     base = next((part for _, part in parts(model) if _is_transformers(part)), None)
     rules = _Rules(base)
 
     def home(key: str) -> str:
-        short = key.removeprefix(_PEFT_PREFIX)
+        short = key.removeprefix(PEFT_PREFIX)
         return spellings.get(short) or spellings.get(rules.rename(short).name, key)
 
     names = {key: home(key) for key in values}
@@ -107,7 +113,7 @@ def _adapter(
     return ConvertedWeights({new: values[old] for old, new in names.items()}, needed)
 
 
-def _active_adapter(model: Any) -> str:
+def _active_adapter(model: Model) -> str:
     """Return the first adapter that one of PEFT's own modules has active, or else the first."""
     for _, part in parts(model):
         if type(part).__module__.startswith("peft."):
@@ -117,27 +123,16 @@ def _active_adapter(model: Any) -> str:
     return str(next(iter(model.peft_config)))
 
 
-def _adapter_homes(model: Any, name: str) -> dict[str, str]:
-    """Map each key that PEFT saves to the model's, by passing empty tensors through its save."""
-    import peft
-
+def _adapter_homes(model: Model, name: str) -> dict[str, str]:
+    """Map each key that PEFT saves, without its prefix, to the model's."""
     shapes = keys.shapes_in(model)
-    blanks = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    homes: Mapping[str, str | None]
     if model.peft_config[name].is_prompt_learning:  # whose save runs the prompt's encoder
-        own = f".modules_to_save.{name}."
-        heads = {}
-        for key in shapes:
-            if own in key:
-                heads[key.removeprefix(_PEFT_PREFIX).replace(own, ".")] = key
-        return heads | {"prompt_embeddings": f"prompt_encoder.{name}.embedding.weight"}
-    with bare(model):
-        saved = peft.get_peft_model_state_dict(model, blanks, name, save_embedding_layers=False)
-    origins = {id(blank): key for key, blank in blanks.items()}
-    return {
-        key.removeprefix(_PEFT_PREFIX): origins[id(value)]
-        for key, value in saved.items()
-        if id(value) in origins
-    }
+        homes = head_keys(name, shapes) | {PROMPT: prompt_key(name)}
+    else:
+        with bare(model):
+            homes = traced_through_save(model, name, shapes)
+    return {key.removeprefix(PEFT_PREFIX): home for key, home in homes.items() if home is not None}
 
 
 def _warn_of_scaling(source: CheckpointReader, live: Mapping[str, object]) -> None:
@@ -166,15 +161,15 @@ class _ConverterInput(NamedTuple):
 
     key: str
     pattern: str
-    tensor: Any
+    tensor: object
 
 
 class _Rules:
     """The renamings and conversions that `from_pretrained` applies to one model's files."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self._renamings: list[object] = []
-        self._converters: list[Any] = []
+        self._renamings: list[Rule] = []
+        self._converters: list[Rule] = []
         if model is None:
             return
         try:
@@ -195,13 +190,13 @@ class _Rules:
             return _Renamed(key, None)
         return _Renamed(*self._library.rename_source_key(key, self._renamings, self._converters))
 
-    def converter_for(self, pattern: str) -> object:
+    def converter_for(self, pattern: str) -> Rule:
         """Return the converter that a renaming has named by its pattern."""
         return next(rule for rule in self._converters if pattern in rule.source_patterns)
 
 
 def _published(
-    values: Mapping[str, object], model: Any, own: Collection[str], source: CheckpointReader
+    values: Mapping[str, object], model: Model, own: Collection[str], source: CheckpointReader
 ) -> dict[str, object]:
     rules = _Rules(model)
     prefix = f"{model.base_model_prefix}."
@@ -234,8 +229,8 @@ def _published(
 
 
 def _run(
-    rule: Any,
-    model: Any,
+    rule: Rule,
+    model: Model,
     target: str,
     location: str,
     inputs: list[_ConverterInput],

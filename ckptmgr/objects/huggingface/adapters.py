@@ -1,7 +1,7 @@
 """Describes a model's active PEFT adapter, by which of its tensors PEFT would save."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -64,6 +64,32 @@ def describe_adapter(model: Model) -> Description:
 def as_peft_saves(model: Model, key: str) -> str:
     """Return a key with the prefix that a `PeftModel` has, and a model with `add_adapter` lacks."""
     return key if is_a(model, "PeftModel") else PEFT_PREFIX + key
+
+
+def traced_through_save(
+    model: Model, name: str, shapes: Mapping[str, torch.Size]
+) -> dict[str, str | None]:
+    """Map each key that PEFT saves to the model's, by passing empty tensors through its save.
+
+    A value that PEFT computes as it saves has None. This is not for a prompt's adapter.
+    """
+    import peft
+
+    blanks = {key: torch.empty(shape, device="meta") for key, shape in shapes.items()}
+    origins = {id(blank): key for key, blank in blanks.items()}
+    saved = peft.get_peft_model_state_dict(model, blanks, name, save_embedding_layers=False)
+    return {key: origins.get(id(value)) for key, value in saved.items()}
+
+
+def head_keys(name: str, keys: Iterable[str]) -> dict[str, str]:
+    """Map the keys that PEFT saves for an adapter's `modules_to_save` to the model's."""
+    head = f".modules_to_save.{name}."
+    return {key.replace(head, "."): key for key in keys if head in key}
+
+
+def prompt_key(name: str) -> str:
+    """Return the model's key for what an adapter's file has as `PROMPT`."""
+    return f"prompt_encoder.{name}.embedding.weight"
 
 
 def embedding_layers(model: Model) -> list[nn.Module]:
@@ -129,28 +155,27 @@ def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _layer_keys(model: Model, name: str) -> dict[str, str] | None:
-    """Pass empty tensors through PEFT's save. Return None if it does more than pick and rename."""
-    import peft
-
-    blanks = {key: torch.empty(t.shape, device="meta") for key, t in _tensors(model).items()}
-    origins = {id(blank): key for key, blank in blanks.items()}
+    """Return the model's key for each that PEFT saves, unless it does more than pick and rename."""
+    shapes = {key: tensor.shape for key, tensor in _tensors(model).items()}
     try:
-        saved = peft.get_peft_model_state_dict(model, blanks, name, save_embedding_layers=False)
+        origins = traced_through_save(model, name, shapes)
     except (RuntimeError, NotImplementedError):  # it has asked for a value
         return None
-    if any(id(value) not in origins for value in saved.values()):
-        return None
-    return {as_peft_saves(model, key): origins[id(value)] for key, value in saved.items()}
+    keys = {}
+    for key, origin in origins.items():
+        if origin is None:
+            return None
+        keys[as_peft_saves(model, key)] = origin
+    return keys
 
 
 def _prompt_keys(model: Model, name: str) -> dict[str, str] | None:
     """PEFT's own save would run the prompt's encoder, so this goes by the names."""
-    head = f".modules_to_save.{name}."
-    keys = {key.replace(head, "."): key for key in _tensors(model) if head in key}
+    keys = head_keys(name, _tensors(model))
     if _encoder_prefix(model, name):
         return keys
     if list(_tensors(model.prompt_encoder[name])) == ["embedding.weight"]:
-        return keys | {PROMPT: f"prompt_encoder.{name}.embedding.weight"}
+        return keys | {PROMPT: prompt_key(name)}
     return None
 
 

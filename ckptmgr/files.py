@@ -38,7 +38,7 @@ class Saving:
 
     def __init__(
         self,
-        obj: Any,
+        obj: object,
         location: Location,
         options: Mapping[str, object] | None = None,
         *,
@@ -92,7 +92,7 @@ class Saving:
 
 
 def save(
-    obj: Any, location: Location, *, storage_options: Mapping[str, object] | None = None
+    obj: object, location: Location, *, storage_options: Mapping[str, object] | None = None
 ) -> None:
     """Write `obj` to a path or URL, in a file that a default `torch.load` opens.
 

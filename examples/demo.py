@@ -63,7 +63,8 @@ def kill(pid):
 def leaves(value, path=""):
     """Yield the path and the exact contents of everything in a checkpoint's entry."""
     if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from leaves(item, f"{path}/{key}")
     else:
         yield path, value.numpy().tobytes() if isinstance(value, torch.Tensor) else value
@@ -91,7 +92,8 @@ def demo(root):
 
     print("5. The verified artifacts, on digits that training never saw")
     pixels, digits = (values[1500:] for values in load_digits(return_X_y=True))
-    images, folder = (pixels / 16).astype("float32"), f"{root}/killed/export"
+    images = (pixels / 16).astype("float32")
+    folder = f"{root}/killed/export"
     logits = {
         "TorchScript": ckptmgr.deploy.load(folder, "torchscript")(torch.from_numpy(images))[0],
         "ONNX": ckptmgr.deploy.load(folder, "onnx").run(["logits"], {"images": images})[0],

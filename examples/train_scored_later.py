@@ -12,7 +12,8 @@ from torch import nn
 
 from ckptmgr import CheckpointManager, Keep
 
-EPOCHS, TRAINING_IMAGES = 30, 1500
+EPOCHS = 30
+TRAINING_IMAGES = 1500
 
 
 def build():
@@ -31,7 +32,8 @@ def main():
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    model, (images, labels) = build(), digits()
+    model = build()
+    images, labels = digits()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     # `pending` must cover the saves that happen during one evaluation, and one more.
     keep = Keep(last=1, best=2, metric="accuracy", mode="max", pending=8)

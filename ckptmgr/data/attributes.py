@@ -98,7 +98,7 @@ def _is_plain_container(container: object) -> bool:
     return True
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.clone()
     if isinstance(value, list) and set(map(type, value)) <= _LEAVES:

@@ -73,7 +73,7 @@ def _with_intercepted(kind: type, base: type) -> type:
 
 @cache
 def _intercepted(base: type) -> type:
-    def __iter__(self: Any) -> Iterator[Any]:
+    def __iter__(self: object) -> Iterator[Any]:
         own_iter = partial(super(subclass, self).__iter__)
         interceptor = interceptor_of(self, base)
         return own_iter() if interceptor is None else interceptor.iterate(own_iter)

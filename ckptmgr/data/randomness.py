@@ -148,7 +148,7 @@ def _packed(state: object) -> object:
     return state
 
 
-def _unpacked(state: Any) -> Any:
+def _unpacked(state: object) -> Any:
     if isinstance(state, tuple):
         dtype, data = state
         return np.frombuffer(data, dtype)

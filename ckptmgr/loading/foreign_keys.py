@@ -78,7 +78,7 @@ def respell(
     return Respelled(data, warnings)
 
 
-def _respell_other(handler: Handler, saved: Any, spellings: _Spellings, location: str) -> object:
+def _respell_other(handler: Handler, saved: object, spellings: _Spellings, location: str) -> object:
     if not optimizers.is_optimizer(saved):
         return handler.from_foreign(saved)
     if not optimizers.is_flat(saved):

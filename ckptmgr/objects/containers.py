@@ -95,7 +95,7 @@ def with_live(value: object, live: object, paths: Collection[KeyPath]) -> object
     return _updated(value, changes)
 
 
-def write(live: object, value: Any, claims: Claims, sharing: Sharing = _UNRECORDED) -> None:
+def write(live: object, value: object, claims: Claims, sharing: Sharing = _UNRECORDED) -> None:
     """Fill `live` with a revived `value`, and likewise whatever fits inside it, at any depth.
 
     What occurs twice in `value` is one object afterwards too.
@@ -124,7 +124,7 @@ class _Writing:
         for pair in self._second_choices:  # which may grow meanwhile
             self._try_home(*pair)
 
-    def restored(self, live: Any, value: Any) -> object:
+    def restored(self, live: object, value: object) -> object:
         """Return what is to stand where `live` does."""
         if live is value or type(value) in SCALARS:
             return value
@@ -211,7 +211,7 @@ class _Writing:
         return _updated(value, changes) if changes else value
 
 
-def _are_alike_tuples(live: object, value: Any) -> bool:
+def _are_alike_tuples(live: object, value: object) -> bool:
     return isinstance(live, tuple) and type(live) is type(value) and len(live) == len(value)
 
 

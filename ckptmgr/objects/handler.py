@@ -189,7 +189,7 @@ class Handler(ABC):
         """Return the record of devices for what `capture` gave, now as plain data."""
         return where_saved(value)
 
-    def check_resumable(self, captured: Any) -> None:  # noqa: B027
+    def check_resumable(self, captured: object) -> None:  # noqa: B027
         """Raise `Mismatch` if the next launch would refuse this state. Load and copy nothing."""
 
     def warnings(self, saved: Saved) -> list[Notice]:

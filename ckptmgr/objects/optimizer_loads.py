@@ -83,7 +83,7 @@ def load_optimizer(
             _follow(loaded, parameter, staying)
 
 
-def refilled(value: Any, live: object, owner: object) -> Any:
+def refilled(value: object, live: object, owner: object) -> Any:
     """Copy saved tensors into the live optimizer state in their places, and return them so.
 
     That takes no more memory, and keeps the addresses that a CUDA graph has captured. `owner` is
@@ -108,7 +108,7 @@ def refilled(value: Any, live: object, owner: object) -> Any:
     return map_tensors(value, live, refill)
 
 
-def lent(state: Any) -> Any:
+def lent(state: object) -> Any:
     """Return a state dict whose deep copies share its device tensors, if it has any."""
     if type(state) is dict and _device_tensors(state):
         return _Lent(state)

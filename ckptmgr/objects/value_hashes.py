@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +55,7 @@ def _is_excluded(found: Found, baselines: Mapping[int, Baseline]) -> bool:
     return False
 
 
-def _hash(value: Any) -> str | None:
+def _hash(value: object) -> str | None:
     """Return None for what holds other values, and for text, since paths and ids vary."""
     if isinstance(value, ATOMS):
         return repr(value)

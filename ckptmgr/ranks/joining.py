@@ -286,7 +286,7 @@ def _outline(node: object) -> bytes:
     return digest_of(walk(with_entries(node, lambda entry: None, {}), set, in_order))
 
 
-def _with_all_versions(joined: Any, values: Sequence[object]) -> Any:
+def _with_all_versions(joined: object, values: Sequence[object]) -> Any:
     """Give a joined state dict the versions of every stage's modules."""
     found = [versions for value in values if (versions := versions_of(value))]
     if len(found) < 2 or not isinstance(joined, dict):

@@ -152,7 +152,7 @@ def numpy_dtype(kind: Instance) -> "np.dtype[Any] | None":
     return dtype if dtype.kind in _NUMBERS_OR_TEXT else None
 
 
-def _raw(data: Any) -> Any:
+def _raw(data: object) -> Any:
     return data.encode(errors="surrogateescape") if isinstance(data, str) else data
 
 

@@ -247,7 +247,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor)
 
 
-def _is_averaged(value: Any) -> bool:
+def _is_averaged(value: object) -> bool:
     return is_tensor(value) and bool(value.dtype.is_floating_point or value.dtype.is_complex)
 
 

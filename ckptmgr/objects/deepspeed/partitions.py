@@ -71,7 +71,7 @@ class Partition(NamedTuple):
     pieces: list[Piece]
 
 
-def partitions_of(wrapper: Any) -> list[Partition]:
+def partitions_of(wrapper: object) -> list[Partition]:
     """Return the partitions of one of the optimizers in `READERS`."""
     return list(READERS[type(wrapper).__name__](wrapper))
 

@@ -12,7 +12,7 @@ TESTED = "0.20"
 """The releases of DeepSpeed that the tests run on."""
 
 
-def require_supported(engine: Any) -> None:
+def require_supported(engine: object) -> None:
     """Raise if an engine has a feature that is not supported."""
     features = [*_parallelism(engine), *_zero_options(engine), *_others(engine)]
     if features:

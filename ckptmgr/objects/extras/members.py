@@ -36,16 +36,29 @@ _OF_MODULES = frozenset(
     {
         *MODULE_INTERNALS,
         *BOOKKEEPING,
-        *("_flat_weights", "_flat_weight_refs"),  # torch's recurrent layers
-        *("_is_accelerate_prepared", "_is_hf_initialized"),
-        *("_trainer", "_current_fx_name", "_metric_attributes"),  # Lightning
+        # torch's recurrent layers
+        "_flat_weights",
+        "_flat_weight_refs",
+        # Hugging Face
+        "_is_accelerate_prepared",
+        "_is_hf_initialized",
+        # Lightning
+        "_trainer",
+        "_current_fx_name",
+        "_metric_attributes",
     }
 )
 _OF_METRICS = ("_computed", "_forward_cache")  # results, which follow from the states
 _OF_OPTIMIZERS = (
-    *("state", "param_groups", "defaults", "step"),
-    *("_opt_called", "_accelerate_step_called", "_numel_cache"),
-    *("_warned_capturable_if_run_uncaptured", "_zero_grad_profile_name"),
+    "state",
+    "param_groups",
+    "defaults",
+    "step",
+    "_opt_called",
+    "_accelerate_step_called",
+    "_numel_cache",
+    "_warned_capturable_if_run_uncaptured",
+    "_zero_grad_profile_name",
 )
 _OPTIMIZER_HOOKS = "_optimizer_"
 

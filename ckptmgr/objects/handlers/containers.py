@@ -112,8 +112,10 @@ class ContainerHandler(Handler):
         if "repointed" not in metadata:
             return Sharing()
         paths = set(metadata["repointed"])
+        if not paths:
+            return Sharing(is_recorded=True, repointed=set())
         repointed = set()
-        for path in self._built if paths else ():
+        for path in self._built:
             for key, item in items_of(item_at(self.bare, path)).items():
                 if repr((*path, key)) in paths:
                     repointed.add(id(item))

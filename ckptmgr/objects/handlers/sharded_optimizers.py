@@ -207,7 +207,7 @@ def _unflattened_group(
     return [member for _, member in placed]
 
 
-def _is_shaped(member: Member, key: object, value: Any) -> bool:
+def _is_shaped(member: Member, key: object, value: object) -> bool:
     """Tell whether a value of a parameter's state has one element for each of the parameter's."""
     return key != "step" and is_tensor(value) and value.shape == member.tensor.shape
 

@@ -114,7 +114,7 @@ class _Converter:
             converted.own_notes = [(path[depth:], kind, detail) for path, kind, detail in notes]
         return converted.own_notes
 
-    def _first_time(self, value: Any, path: KeyPath) -> object:
+    def _first_time(self, value: object, path: KeyPath) -> object:
         if isinstance(value, np.ndarray):
             return self._array(value, path)
         if isinstance(value, torch.Tensor):

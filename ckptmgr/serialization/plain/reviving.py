@@ -43,13 +43,13 @@ Reviver = Callable[[Any, Any, object], object]
 """Undoes one kind of conversion, given the plain value, the note's detail and the live value."""
 
 
-def revive(value: Any, notes: Iterable[Note], live: object = None) -> Any:
+def revive(value: object, notes: Iterable[Note], live: object = None) -> Any:
     """Undo `to_plain`. No class is imported: those that a file cannot name come from `live`."""
     return revive_with(_REVIVERS, value, notes, live)
 
 
 def revive_with(
-    revivers: Mapping[str, Reviver], value: Any, notes: Iterable[Note], live: object = None
+    revivers: Mapping[str, Reviver], value: object, notes: Iterable[Note], live: object = None
 ) -> Any:
     """Act on some kinds of note, and leave the rest of `value` as plain data."""
     reviving = _Reviving(revivers)

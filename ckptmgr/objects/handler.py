@@ -123,7 +123,10 @@ class Handler(ABC):
 
     @classmethod
     def takes(cls, registration: Registration) -> bool:
-        """Tell whether this class handles an object, without changing the object."""
+        """Tell whether this class handles an object, without changing the object.
+
+        In a container, an object that no handler takes stands for all the others of its class.
+        """
         return False
 
     @abstractmethod

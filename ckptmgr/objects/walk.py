@@ -1,4 +1,4 @@
-"""The one walk over live objects. It yields the objects themselves, and changes none of them.
+"""The general walk over live objects. It yields the objects themselves, and changes none of them.
 
 Plain data, such as a checkpoint's tree, has its own walk in `serialization/`.
 """

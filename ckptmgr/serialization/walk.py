@@ -1,4 +1,4 @@
-"""The one traversal of plain data: every container that a save writes or a safe load makes."""
+"""The general walk over plain data: every container that a save writes or a safe load makes."""
 
 import copy
 from argparse import Namespace

@@ -30,4 +30,7 @@ HANDLERS: list[type[Handler]] = [
     GeneratorHandler,
     PlainObjectHandler,
 ]
-"""An object gets the first that takes it. A container that none takes is filled in place."""
+"""An object gets the first that takes it. A container that none takes is filled in place.
+
+A new handler goes before the general ones that would take its objects too.
+"""

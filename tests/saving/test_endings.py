@@ -50,7 +50,7 @@ def test_an_earlier_failure_does_not_cancel_the_save_for_a_stop(
 
 
 def leave_a_dead_peer(rank, root):
-    coordinator._LEAVING_TIMEOUT_S = 1
+    coordinator.LEAVING_TIMEOUT_S = 1
     if rank:
         local._Upload.write = lambda *given: time.sleep(600)
     manager, _ = counting(root, 50_000, sharded=True, async_save=True)

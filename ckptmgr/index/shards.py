@@ -41,16 +41,26 @@ class ShardedTensor(torch.Tensor):
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     shards: list[Shard]
-    span = 0
+    span: int = 0
     """How many ranks it is laid out over, if it is a live one."""
     rule: Rule | None = None
     """The rule that its layout seems to follow. `part_of` checks that."""
 
     @classmethod
-    def of(cls, shape: Sequence[int], dtype: torch.dtype, shards: Iterable[Shard] = ()) -> Self:
+    def of(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        shards: Iterable[Shard] = (),
+        *,
+        span: int = 0,
+        rule: Rule | None = None,
+    ) -> Self:
         """Return one that refers to `shards`, without copying them."""
         tensor = torch.empty(tuple(shape), dtype=dtype, device="meta").as_subclass(cls)
         tensor.shards = [shard for shard in shards if shard.box.numel]
+        tensor.span = span
+        tensor.rule = rule
         return tensor
 
     def boxes(self) -> tuple[Box, ...]:
@@ -113,10 +123,9 @@ def as_sharded(tensor: Any) -> ShardedTensor:
         with torch.no_grad():
             values = tensor.to_local().detach()
         shards.append(Shard(Box(tuple(chunk.offsets), tuple(chunk.sizes)), values))
-    sharded = ShardedTensor.of(tensor.shape, tensor.dtype, shards)
-    sharded.span = tensor.device_mesh.size()
-    sharded.rule = _grid_of(tensor.device_mesh, tuple(tensor.placements))
-    return sharded
+    mesh = tensor.device_mesh
+    rule = _grid_of(mesh, tuple(tensor.placements))
+    return ShardedTensor.of(tensor.shape, tensor.dtype, shards, span=mesh.size(), rule=rule)
 
 
 def part_of(tensor: torch.Tensor, rank: int) -> Part:

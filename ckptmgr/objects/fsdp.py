@@ -199,8 +199,9 @@ def _unflatten(handle: Any) -> None:
     shard = getattr(flat, "_local_shard", flat).detach()
     for index, (name, home, _) in enumerate(flat._param_infos):
         flat_range = _flat_range(flat, index)
-        stand_in = Unflattened.of(flat_range.shape, shard.dtype, flat_range.shards(shard))
-        stand_in.span = handle.world_size if handle.uses_sharded_strategy else 1
+        span = handle.world_size if handle.uses_sharded_strategy else 1
+        shards = flat_range.shards(shard)
+        stand_in = Unflattened.of(flat_range.shape, shard.dtype, shards, span=span)
         if handle._use_orig_params:
             flat_range = flat_range._replace(owner=flat._params[index], offset=0)
         stand_in.flat_range = flat_range

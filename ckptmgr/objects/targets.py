@@ -68,8 +68,7 @@ class Targets:
             Shard(box, torch.empty(box.sizes, dtype=saved.dtype, device="cpu"))
             for box, _ in as_sharded(live).shards
         ]
-        target = ShardedTensor.of(saved.shape, saved.dtype, shards)
-        target.rule = as_sharded(live).rule
+        target = ShardedTensor.of(saved.shape, saved.dtype, shards, rule=as_sharded(live).rule)
         self.read_into(saved, target)
         return target
 

@@ -76,10 +76,10 @@ def current_values(parameter: Any) -> torch.Tensor:
             "and ZeRO++ are not supported. After offload_states(), call reload_states() first."
         )
     place = flat_range(parameter, 0, parameter.ds_shape, own_slice(parameter))
-    stand_in = _Sliced.of(place.shape, values.dtype, place.shards(values))
+    span = dist.get_world_size(parameter.ds_process_group)
+    shards = place.shards(values)
+    stand_in = _Sliced.of(place.shape, values.dtype, shards, span=span, rule=Slices(span))
     stand_in.flat_range = place
-    stand_in.span = dist.get_world_size(parameter.ds_process_group)
-    stand_in.rule = Slices(stand_in.span)
     return stand_in
 
 

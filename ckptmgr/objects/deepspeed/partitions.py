@@ -47,10 +47,7 @@ class Piece(NamedTuple):
 
     def sharded(self, shards: list[Shard], dtype: torch.dtype) -> ShardedTensor:
         """Return a tensor that is laid out over the ranks as the master weights are."""
-        sharded = ShardedTensor.of(self.place.shape, dtype, shards)
-        sharded.span = self.span
-        sharded.rule = self.rule
-        return sharded
+        return ShardedTensor.of(self.place.shape, dtype, shards, span=self.span, rule=self.rule)
 
     def as_optimized(self) -> torch.Tensor:
         """Return the tensor that stands for the parameter among the optimizer's."""

@@ -93,8 +93,8 @@ class FlatOptimizerHandler(OptimizerHandler):
             if (id(owner), key) not in made:
                 made[id(owner), key] = self._memory_for(owner, key, value.dtype)
             state = made[id(owner), key]
-            streamed = _StreamedPiece.of(value.shape, state.dtype, shards_of(piece.view_of(state)))
-            streamed.rule = piece.rule
+            shards = shards_of(piece.view_of(state))
+            streamed = _StreamedPiece.of(value.shape, state.dtype, shards, rule=piece.rule)
             streamed.state = state
             return targets.stream(value, streamed)
 

@@ -41,9 +41,8 @@ class _StreamedShard(ShardedTensor):
             shards = parameter.flat_range.shards(state)
         else:
             shards = shards_of(state)
-        streamed = cls.of(parameter.shape, state.dtype, shards)
+        streamed = cls.of(parameter.shape, state.dtype, shards, rule=as_sharded(state).rule)
         streamed.state = state
-        streamed.rule = as_sharded(state).rule
         return streamed
 
 

@@ -37,7 +37,8 @@ class StopSignals:
             return
         if threading.current_thread() is not threading.main_thread():
             raise CheckpointError("Only the main thread can build a manager with stop_signals.")
-        if not _listeners and any(child.daemon for child in multiprocessing.active_children()):
+        has_workers = any(child.daemon for child in multiprocessing.active_children())
+        if has_workers and not all(map(_listening, self.numbers)):
             warn(
                 "workers-started-early",
                 "Worker processes are running already, and a stop signal may kill them and with "

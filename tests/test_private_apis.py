@@ -33,6 +33,8 @@ HOMES = {
     "devices.py": ["_host_emptyCache"],
 }
 READS_PICKLED_NAMES = {"serialization/resolving.py"}
+# Where the same name is another library's attribute.
+NAMESAKES = {"_iterator": {"integrations/lightning/loaders.py"}}
 
 
 def names_in(path):
@@ -51,4 +53,5 @@ def used():
 
 @pytest.mark.parametrize(("home", "name"), [(h, n) for h, names in HOMES.items() for n in names])
 def test_a_private_attribute_is_used_in_one_file(used, home, name):
-    assert {path for path in used if name in used[path]} - READS_PICKLED_NAMES == {home}
+    users = {path for path in used if name in used[path]}
+    assert users - READS_PICKLED_NAMES - NAMESAKES.get(name, set()) == {home}

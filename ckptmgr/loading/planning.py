@@ -71,7 +71,7 @@ def plan_resume(run: Run, request: ResumeRequest, opened: Opened, files: ExitSta
             number=opened.number,
             supplement=extras,
         )
-        grown = grow(registry, extras.fit(selection.values), access, request.patterns)
+        grown = grow(run.extras, extras.fit(selection.values), access, request.patterns)
         values = grown.values
         starts = plan_starts(registry, values, request.skip)
         before = note_before(registry, values, starts.averages)

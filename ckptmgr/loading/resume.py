@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from ckptmgr.loading.request import ResumeRequest
 from ckptmgr.loading.search import UNREADABLE, Failure, Search
 from ckptmgr.logs import Notice
 from ckptmgr.objects.random_streams import get_streams, set_streams
-from ckptmgr.objects.settings.settling import settle
 from ckptmgr.run import Run
 from ckptmgr.stats import CheckpointStats, OnStats, report
 from ckptmgr.threads import collector_paused
@@ -63,14 +61,13 @@ def resume(run: Run, request: ResumeRequest) -> Resumed:
             _warn_of_fallback(opened)
 
             with _streams_kept_on_error(opened.device):
-                with_changes = partial(settle, run.registry.settings, plan.terms)
-                checked = plan.restore.check(verified, plan.frozen, with_changes)
+                checked = plan.restore.check(verified, plan.frozen, plan.extras.settle)
 
             # Until here a failure has changed nothing. From here on nothing can be undone.
             plan.extras.commit()
             with run.tracker.loading(), plan.restore.applying(checked) as exchange:
                 plan.restore.apply(checked, exchange)
-                of_settings = checked.settled.finish()
+                of_settings = plan.extras.finish(checked.settled)
                 for average in plan.averages:
                     average.start()
                 outcome = check_outcome(run.registry, plan.before, checked.values, opened.file.path)

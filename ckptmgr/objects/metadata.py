@@ -34,6 +34,8 @@ class Extra(TypedDict, total=False):
     value: Any
     types: list[Note]
     built: Any
+    overruled: Any
+    shape: tuple[int, ...]
     is_buffer: bool
     about: "ObjectMetadata"
 
@@ -52,6 +54,7 @@ ObjectMetadata = TypedDict(
         "device": str,
         "on_host": list[KeyPath],
         "extras": dict[KeyPath, Extra],
+        "inner": dict[KeyPath, tuple[object, "ObjectMetadata"]],
         "constants": Mapping[str, Sample],
         # A module
         "modes": Modes | None,

@@ -7,6 +7,7 @@ every handler loads them as it loads any others.
     gains        finds what the objects have gained, and the patterns that name it
     weights      fits modules, averages and containers
     optimizers   fits an optimizer's groups and state
+    extras       fits unused gradients, and tensors outside the state dicts
     starts       finds what an optimizer's state is for a new row
     rows         has a saved tensor read into the first rows of a longer one
 """

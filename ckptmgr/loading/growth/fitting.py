@@ -6,14 +6,15 @@ from ckptmgr.errors import join_truncated
 from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.loading.delivery import Values
 from ckptmgr.loading.fetch import Access
+from ckptmgr.loading.growth.extras import fit_extras, longer_extras
 from ckptmgr.loading.growth.gains import find_gains, named_gains
 from ckptmgr.loading.growth.optimizers import fit_optimizer
 from ckptmgr.loading.growth.weights import fit_container, fit_module, fit_shadows
 from ckptmgr.loading.stored import number_tensors
 from ckptmgr.logs import Notice
 from ckptmgr.objects.averages import has_shadows
+from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.metadata import Saved
-from ckptmgr.objects.registry import Registry
 from ckptmgr.objects.targets import Targets
 
 
@@ -27,13 +28,19 @@ class Grown(NamedTuple):
     warnings: list[Notice]
 
 
-def grow(registry: Registry, values: Values, access: Access, patterns: KeyPatterns) -> Grown:
+def grow(extras: Extras, values: Values, access: Access, patterns: KeyPatterns) -> Grown:
     """Fit the values to what the patterns name. Nothing is read, and no object is changed."""
     targets = Targets()
     if not patterns:
         return Grown(values, access, targets, [])
+    registry = extras.registry
     gains = named_gains(registry, find_gains(registry, values), patterns)
-    if access.is_direct and any(gain.old_shape for gain in gains):  # only a plan fills a part
+    longer = {
+        name: list(longer_extras(extras, name, saved, gains, patterns))
+        for name, saved in values.items()
+    }
+    has_new_rows = any(gain.old_shape for gain in gains) or any(longer.values())
+    if access.is_direct and has_new_rows:  # only a plan fills a part
         numbered, stored = number_tensors({name: tuple(each) for name, each in values.items()})
         values = {name: Saved(*pair) for name, pair in numbered.items()}
         access = Access(stored)
@@ -53,6 +60,7 @@ def grow(registry: Registry, values: Values, access: Access, patterns: KeyPatter
         elif handler.optimizer is not None:
             fitted[name], parameters = fit_optimizer(handler, saved, gains, patterns, targets)
             restarted += parameters
+        fitted[name] = fit_extras(fitted[name], longer[name], targets)
     return Grown(fitted, access, targets, _restart_warnings(restarted))
 
 

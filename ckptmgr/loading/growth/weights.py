@@ -49,7 +49,7 @@ def fit_container(
     def fit(path: KeyPath, old: LazyTensor) -> object:
         if ".".join(map(str, path)) not in keys:
             return old
-        return _lengthened(old, item_at(handler.bare, path), targets)
+        return lengthened(old, item_at(handler.bare, path), targets)
 
     return Saved(walk(saved.value, LazyTensor, fit), saved.metadata)
 
@@ -77,7 +77,7 @@ def fit_shadows(handler: Handler, saved: Saved, gains: Collection[Gain], targets
         if old is None:
             shadows.append(live)
         elif longer.intersection(keys) and has_more_rows(live, old):
-            shadows.append(_lengthened(old, live, targets))
+            shadows.append(lengthened(old, live, targets))
         else:
             shadows.append(old)
     fitted = {**value, SHADOWS: shadows}
@@ -86,7 +86,7 @@ def fit_shadows(handler: Handler, saved: Saved, gains: Collection[Gain], targets
     return Saved(fitted, saved.metadata)
 
 
-def _lengthened(old: LazyTensor, live: torch.Tensor, targets: Targets) -> torch.Tensor:
+def lengthened(old: LazyTensor, live: torch.Tensor, targets: Targets) -> torch.Tensor:
     """Return a copy of a live tensor, which has the saved rows by the time of the checks."""
     longer = laid_out_like(live, live.dtype, lambda values: values.to("cpu", copy=True))
     targets.read_into(old, first_rows(longer, old))

@@ -72,8 +72,8 @@ class Node:
     copy: Any = None
     """For a container that is compared as a whole, all of it. It then has no `members`."""
     print: Print | None = None
-    options: list[dict[str, object]] | None = None
-    """For an optimizer, the numbers in each of its groups."""
+    is_optimizer: bool = False
+    """Whether it is an optimizer inside the registered object."""
     hooks: Collection[int] = ()
     skipped: Collection[str] = ()
     with_weights: bool = True
@@ -182,14 +182,6 @@ def are_labels(keys: Collection[object], places: Places) -> bool:
     return set(map(type, keys)) <= {str} or all(is_label(key, places) for key in keys)
 
 
-def numbers_in_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, object]]:
-    """Return the options of each group that are numbers or tuples of numbers."""
-    return [
-        {key: value for key, value in group.items() if _is_numeric(value)}
-        for group in getattr(optimizer, "param_groups", ())
-    ]
-
-
 class _Noting:
     """Makes the nodes, shallow ones first, so that each gets its shortest path."""
 
@@ -241,7 +233,7 @@ class _Noting:
             node.hooks = hook_ids(value)
             layers = () if node.with_weights else own_children(value)
         elif isinstance(value, torch.optim.Optimizer) and node.path:
-            node.options = numbers_in_groups(value)
+            node.is_optimizer = bool(getattr(value, "param_groups", ()))
         for label, member in self._baseline.members_of(node, value).items():
             if is_constant(member):
                 node.members[label] = member
@@ -341,12 +333,6 @@ def _getter(value: Any) -> Callable[[], Any]:
     if kind_of(value) is Kind.OTHER and type(value).__weakrefoffset__:
         return weakref.ref(value)
     return lambda: value
-
-
-def _is_numeric(value: object) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_numeric, value))
-    return type(value) in (bool, int, float)
 
 
 def _identity(key: object) -> object:

@@ -90,7 +90,7 @@ class Comparison:
             hooks = hook_ids(value)
             if hooks and not set(hooks) <= set(node.hooks):
                 self.with_new_hooks.append(node.path)
-        elif node.options:
+        elif node.is_optimizer:
             changes.append(Change(node, STATE_DICT, value))
         return changes
 

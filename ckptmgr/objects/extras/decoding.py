@@ -19,6 +19,7 @@ from ckptmgr.objects.extras.keys import (
 )
 from ckptmgr.objects.extras.members import set_attribute
 from ckptmgr.objects.extras.places import Places
+from ckptmgr.objects.extras.standard import FORMS_BY_NAME
 from ckptmgr.objects.kinds import (
     Packages,
     are_constants,
@@ -140,6 +141,9 @@ class _Decoding:
     def same(self, tagged: _Tagged) -> object:
         return self._decoder.same(tagged["key"], tagged["number"])
 
+    def standard(self, tagged: _Tagged) -> object:
+        return FORMS_BY_NAME[tagged["class"]].decode(tagged["value"])
+
     def on_device(self, tagged: _Tagged) -> object:
         return self._decoder.placed(tagged["value"], self._decoder.device(tagged["kind"]))
 
@@ -221,6 +225,7 @@ _TAGS: dict[str, Callable[[_Decoding, _Tagged], object]] = {
     "registered": _Decoding.registered,
     "same": _Decoding.same,
     "set": _Decoding.of_set,
+    "standard": _Decoding.standard,
 }
 
 

@@ -16,6 +16,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import held_by
 from ckptmgr.objects.extras.baseline import Baseline, Node
 from ckptmgr.objects.extras.places import Places
+from ckptmgr.objects.extras.standard import FORMS
 from ckptmgr.objects.kinds import (
     Kind,
     Packages,
@@ -106,6 +107,9 @@ class _Encoding:
     def value(self, value: Any, path: KeyPath) -> object:
         if is_constant(value):
             return value
+        if type(value) in FORMS:
+            plain = FORMS[type(value)].encode(value)
+            return {TAG: "standard", "class": type(value).__name__, "value": plain}
         if len(path) > 2 * MAX_DEPTH:
             raise Unstorable("it nests too deep")
         name = self._places.name_of(value)

@@ -1,6 +1,6 @@
 """The parameters that training has added to an optimizer, in new groups or in old ones."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -85,7 +85,19 @@ def add_missing(
             if name in wanted:
                 missing.setdefault(tensors[name], label)
         if missing:
-            _add(optimizer, index, missing, group)
+            _add(optimizer, _position_of(optimizer, index, names, tensors), missing, group)
+
+
+def _position_of(
+    optimizer: Optimizer, index: int, names: Collection[str | None], tensors: Mapping[str, object]
+) -> int:
+    """Return where a saved group is or belongs. A model that grew may have a new one there."""
+    groups = optimizer.param_groups
+    if index >= len(groups) or None in names:
+        return index
+    members = {id(tensors[name]) for name in names if name and name in tensors}
+    there = set(map(id, groups[index]["params"]))
+    return len(groups) if there and there.isdisjoint(members) else index
 
 
 def _tensors_of(optimizer: Optimizer) -> set[torch.Tensor]:

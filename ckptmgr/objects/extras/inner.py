@@ -1,7 +1,6 @@
 """Loads an optimizer that lies inside a registered object, as SAM's does."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptmgr.objects.extras.baseline import Baseline, Node
 from ckptmgr.objects.extras.places import Places
@@ -12,15 +11,6 @@ from ckptmgr.objects.inner_optimizers import state_of
 from ckptmgr.objects.loads import Action, LoadContext
 from ckptmgr.objects.metadata import Extra, Saved
 from ckptmgr.objects.targets import Targets
-
-
-class ChangedOption(NamedTuple):
-    """An option of a group that the script now builds with another value."""
-
-    group: int
-    key: str
-    old: object
-    new: object
 
 
 class InnerOptimizer:
@@ -34,8 +24,8 @@ class InnerOptimizer:
         registered = {
             id(group) for each in outer if each is not None for group in each.param_groups
         }
-        self._groups: list[dict[str, Any]] = node.get().param_groups
-        self._shared = [group for group in self._groups if id(group) in registered]
+        groups: list[dict[str, Any]] = node.get().param_groups
+        self._shared = [group for group in groups if id(group) in registered]
         """The groups that a registered optimizer has too, and is the one to load."""
 
     def bind(self, extra: Extra, targets: Targets) -> Extra:
@@ -43,16 +33,8 @@ class InnerOptimizer:
         saved = self._as_saved(extra)
         return {**extra, "value": self._handler.bind(saved, targets)}
 
-    def changed_options(self, extra: Extra) -> Iterator[ChangedOption]:
-        """Yield the options of its own groups that the script has changed."""
-        pairs = zip(extra.get("built") or (), self._node.options or (), strict=False)
-        for index, (old, new) in enumerate(pairs):
-            if not any(self._groups[index] is group for group in self._shared):
-                keys = [key for key in new if key in old and old[key] != new[key]]
-                yield from (ChangedOption(index, key, old[key], new[key]) for key in keys)
-
-    def prepare(self, extra: Extra, context: LoadContext, options: list[ChangedOption]) -> Action:
-        """Return the action that loads it, and then sets some of the script's `options` again."""
+    def prepare(self, extra: Extra, context: LoadContext) -> Action:
+        """Return the action that loads it."""
         saved = self._state_dicts.with_the_scripts(self._as_saved(extra))
         load = self._handler.prepare(self._state_dicts.with_objects(saved), context)
         optimizer = self._node.get()
@@ -66,8 +48,6 @@ class InnerOptimizer:
             load.apply()
             for group, values in shared:
                 group.update(values)
-            for option in options:
-                optimizer.param_groups[option.group][option.key] = option.new
 
         return apply
 

@@ -1,24 +1,31 @@
 """The extras of all the objects in one resume. They go in last, after every object's own load."""
 
-import time
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
+from torch import nn
+
 from ckptmgr.index.paths import KeyPath
+from ckptmgr.index.patterns import pattern_for
 from ckptmgr.logs import Notice
 from ckptmgr.objects.comm_hooks import COMM_HOOK, bucket_contents, can_lay_out, lay_out
 from ckptmgr.objects.extras import groups
+from ckptmgr.objects.extras.attribute_settings import changed_setting, is_a_time
 from ckptmgr.objects.extras.baseline import Node
 from ckptmgr.objects.extras.buckets import other_buckets
+from ckptmgr.objects.extras.changes import built_members
 from ckptmgr.objects.extras.decoding import Decoder
 from ckptmgr.objects.extras.gradients import GradientLoad
 from ckptmgr.objects.extras.inner import InnerOptimizer
+from ckptmgr.objects.extras.inner_settings import load_settled
 from ckptmgr.objects.extras.keys import (
     ADDED,
     FILLED,
     STATE_DICT,
     TRAINABLE,
+    dotted,
     is_gradient,
     name_of,
     path_of,
@@ -31,17 +38,16 @@ from ckptmgr.objects.extras.saving import remember
 from ckptmgr.objects.extras.state_dicts import StateDicts
 from ckptmgr.objects.extras.tracking import Extras
 from ckptmgr.objects.fsdp import is_trainable, owner_of
-from ckptmgr.objects.kinds import Kind, are_same_constants
+from ckptmgr.objects.kinds import Kind
 from ckptmgr.objects.loads import Action, Load, LoadContext, Mismatch
 from ckptmgr.objects.metadata import Extra, Saved
 from ckptmgr.objects.modes import in_modes
 from ckptmgr.objects.random_streams import streams_kept
+from ckptmgr.objects.settings.settling import Settled, settle
 from ckptmgr.objects.supplement import Supplement
 from ckptmgr.objects.targets import Targets
 
 _Extras = dict[KeyPath, Extra]
-
-_RECENT_S = 3600
 
 
 class ExtrasResume(Supplement):
@@ -54,6 +60,8 @@ class ExtrasResume(Supplement):
         self._report = Report()
         self._objects: dict[str, _ObjectResume] = {}
         self._undos = ExitStack()
+        self._unused = extras.gradients.unused()  # before a rollback drops any group
+        self._inner_loads: list[Action] = []
 
     def fit(self, values: Mapping[str, Saved]) -> dict[str, Saved]:
         """Return the values with what stays the script's. Give optimizers their added groups."""
@@ -73,6 +81,35 @@ class ExtrasResume(Supplement):
         """Say that the checks have passed on every rank."""
         self._undos.pop_all()
 
+    def settle(self, values: Mapping[str, Saved]) -> Settled:
+        """Decide on the changed settings of the objects, and of their optimizers and schedulers."""
+        objects = dict(self._extras.registry.settings)
+        inner: dict[str, Saved] = {}
+        holders = {}
+        for holder, saved in values.items():
+            records = saved.metadata.get("inner", {})
+            for path, settings in self._extras.tracked[holder].inner.items():
+                if path in records:
+                    name = dotted(holder, path)
+                    objects[name] = settings
+                    inner[name] = Saved(*records[path])
+                    holders[name] = holder
+        settled = settle(objects, self._source.terms(), {**values, **inner})
+        for name, saved in inner.items():
+            load = partial(load_settled, objects[name], saved, settled.values[name])
+            self._inner_loads.append(load)
+        return replace(
+            settled,
+            values={name: settled.values[name] for name in values},
+            refusals={holders.get(name, name): why for name, why in settled.refusals.items()},
+        )
+
+    def finish(self, settled: Settled) -> list[Notice]:
+        """After the load, make the remaining changes to settings. Return the warnings for all."""
+        for load in self._inner_loads:
+            load()
+        return settled.finish(self._report.applied, self._report.overruled)
+
     def bind(self, name: str, saved: Saved, targets: Targets) -> Saved:
         return self._objects[name].bind(saved, targets)
 
@@ -80,7 +117,7 @@ class ExtrasResume(Supplement):
         return self._objects[name].state_dicts.with_objects(saved)
 
     def prepare(self, name: str, saved: Saved, context: LoadContext) -> Load | None:
-        return self._objects[name].prepare(saved, context)
+        return self._objects[name].prepare(saved, context, self._unused)
 
     def warnings(self, values: Mapping[str, Saved]) -> list[Notice]:
         """After the load, return what the user should know."""
@@ -144,7 +181,7 @@ class _ObjectResume:
                 bound[key] = self._putter.bind(self._holder(key), key[-1], extra, targets)
         return Saved(saved.value, {**saved.metadata, "extras": bound})
 
-    def prepare(self, saved: Saved, context: LoadContext) -> Load | None:
+    def prepare(self, saved: Saved, context: LoadContext, unused: set[int]) -> Load | None:
         if "extras" not in saved.metadata:  # nothing says what its run had changed
             return None
         offered = saved.metadata["extras"].items()
@@ -156,7 +193,7 @@ class _ObjectResume:
             except Mismatch as reason:
                 self._miss(key, extra, str(reason))
         self._leave_out_halves(extras, actions)
-        reversals = [] if self._extras.is_as_built else self._reversals(actions)
+        reversals = [] if self._extras.is_as_built else self._reversals(actions, unused)
         self._putter.forget()
         buckets = other_buckets(self._tracked.handler, saved.metadata)
 
@@ -212,35 +249,37 @@ class _ObjectResume:
         if "kind" in extra:
             return True
         holder = self._baseline.nodes.get(key[:-1])
-        if holder is None or holder.get() is None or not _can_hold(holder, key[-1]):
+        if holder is None or holder.get() is None or not _can_hold(holder, key[-1], extra):
             self._report.missed[self._name_of(key)] = "this launch builds nothing like it"
             return False
         return True
 
-    def _is_new_setting(self, key: KeyPath, extra: Extra) -> bool:
-        if "kind" in extra or key[-1] in (FILLED, STATE_DICT):
-            return False
-        holder = self._holder(key)
-        if not _is_built_otherwise(holder, key[-1], extra):
-            return False
-        # Or else the script has merely done by itself what the saved run had done.
-        return not are_same_constants(built_for(holder, key[-1])["built"], extra.get("value"))
+    def _built_now(self, key: KeyPath, extra: Extra) -> Extra:
+        return {} if "kind" in extra else built_for(self._holder(key), key[-1])
 
     def _gives_way(self, key: KeyPath, extra: Extra) -> bool:
         """Tell whether a value that the script has changed takes the place of an extra."""
-        if not self._is_new_setting(key, extra):
+        change = changed_setting(extra, self._built_now(key, extra))
+        if change is None:
             return False
-        new = built_for(self._holder(key), key[-1])["built"]
-        if _is_a_time(new):
+        if is_a_time(change.new):
             return True
-        self._report.settings.append(f"{self._name_of(key)} was {extra['built']!r} and is {new!r}")
-        return self._source.script_wins
+        holder = dotted(self._baseline.name, key[:-1])
+        if self._source.terms().favours_script(change):
+            self._report.applied.setdefault(holder, {})[str(key[-1])] = change
+            return True
+        if change.is_fresh:
+            in_force = change._replace(old=extra.get("value"))
+            self._report.overruled.setdefault(holder, {})[str(key[-1])] = in_force
+        return False
 
     def _as_stored(self, key: KeyPath, extra: Extra) -> Extra:
-        """Whoever has won, a changed setting is settled, and later saves record the new one."""
-        if key[-1] == STATE_DICT or self._is_new_setting(key, extra):
-            return {}
-        return extra
+        """Return what later saves are to record of the script, for an extra that is restored."""
+        if "kind" in extra:
+            return extra
+        now = self._built_now(key, extra)
+        change = changed_setting(extra, now)
+        return now if change is None else {"built": change.old, "overruled": change.new}
 
     def _action(self, key: KeyPath, extra: Extra, context: LoadContext) -> Action:
         kind = extra.get("kind")
@@ -252,19 +291,10 @@ class _ObjectResume:
             return lambda: None
         holder = self._holder(key)
         if key[-1] == STATE_DICT:
-            return self._of_optimizer(key, extra, context)
-        if key[-1] == FILLED and _is_built_otherwise(holder, FILLED, extra):
-            new = built_for(holder, FILLED)["built"]
-            raise Mismatch(f"it was built with the shape {extra['built']}, and now with {new}")
+            return self._inner(key).prepare(extra, context)
+        now = self._built_now(key, extra)
+        _check_shape(self._name_of(key), extra.get("shape"), now.get("shape"))
         return self._putter.prepare(key, holder, extra, context)
-
-    def _of_optimizer(self, key: KeyPath, extra: Extra, context: LoadContext) -> Action:
-        inner = self._inner(key)
-        options = list(inner.changed_options(extra))
-        for group, option, old, new in options:
-            name = f"{self._name_of(key)}.param_groups[{group}].{option}"
-            self._report.settings.append(f"{name} was {old!r} and is {new!r}")
-        return inner.prepare(extra, context, options if self._source.script_wins else [])
 
     def _freezing(self, key: str, *, is_trainable: bool) -> Action:
         if key not in self._parameters:
@@ -286,7 +316,7 @@ class _ObjectResume:
             if owner in incomplete:
                 actions.pop(key, None)
 
-    def _reversals(self, restored: Collection[KeyPath]) -> list[Action]:
+    def _reversals(self, restored: Collection[KeyPath], unused: set[int]) -> list[Action]:
         """In a rollback, return what takes back the changes that came only after the save."""
         tracked = self._tracked
         state = None
@@ -295,7 +325,7 @@ class _ObjectResume:
         records = Recorder(tracked.handler, self._baseline, self._places, {}).records(state, {})
         reversals: list[Action] = []
         if self._parameters:
-            reversals.append(partial(self._gradients.clear, self._extras.gradients.unused()))
+            reversals.append(partial(self._gradients.clear, unused))
         for key, (change, _) in records.kept.items():
             if key in restored or (*change.holder.path, FILLED) in restored:
                 continue
@@ -306,27 +336,26 @@ class _ObjectResume:
             built = tracked.trainable.get(name)
             if built is not None and built != is_trainable(parameter):
                 reversals.append(self._freezing(name, is_trainable=built))
+                # It may have left its optimizer too, whose `zero_grad` would then miss it.
+                reversals.append(partial(setattr, owner_of(parameter), "grad", None))
         return reversals
 
 
-def _can_hold(holder: Node, label: object) -> bool:
+def _can_hold(holder: Node, label: object, extra: Extra) -> bool:
     if label == STATE_DICT:
-        return bool(holder.options)
+        return holder.is_optimizer
     if label == FILLED:
         return holder.kind not in (Kind.OBJECT, Kind.OTHER)
+    if "built" in extra and issubclass(holder.built_as, nn.Module):  # another may be there now
+        return label in built_members(holder) or hasattr(holder.built_as, str(label))
     return holder.kind in (Kind.OBJECT, Kind.CONTAINER)
 
 
-def _is_built_otherwise(holder: Node, label: object, extra: Extra) -> bool:
-    now = built_for(holder, label)
-    if "built" not in extra or "built" not in now:
-        return False
-    return bool(extra["built"] != now["built"]) and repr(extra["built"]) != repr(now["built"])
-
-
-def _is_a_time(value: object) -> bool:
-    """Each launch builds a timer anew, and nobody means anything by that."""
-    clocks = (time.time(), time.monotonic())
-    return type(value) is float and any(
-        0 <= now - value < min(_RECENT_S, now / 2) for now in clocks
-    )
+def _check_shape(name: str, old: tuple[int, ...] | None, new: tuple[int, ...] | None) -> None:
+    """Raise if the script now builds a tensor or an array with another shape."""
+    if old is None or new is None or old == new:
+        return
+    reason = f"it was built with the shape {tuple(old)}, and now with {new}"
+    if old and old[1:] == new[1:] and old < new:
+        reason += f"; allow_missing=[{pattern_for(name)!r}] keeps its old rows"
+    raise Mismatch(reason)

@@ -11,7 +11,7 @@ import xxhash
 
 from ckptmgr import devices
 from ckptmgr.index.digests import digests
-from ckptmgr.index.shards import is_plain_dense
+from ckptmgr.index.shards import PLAIN_TENSORS, is_plain_dense
 from ckptmgr.index.tensors import bytes_of, why_unsavable
 from ckptmgr.objects.internals import change_count
 from ckptmgr.objects.metadata import Sample
@@ -73,7 +73,7 @@ def shape_of(value: object) -> tuple[int, ...]:
 
 def sample_of(tensor: torch.Tensor) -> Sample | None:
     """Return the shape and a few evenly spaced values of a plain tensor that has any."""
-    if type(tensor) is not torch.Tensor or not _can_read(tensor) or not tensor.numel():
+    if type(tensor) not in PLAIN_TENSORS or not _can_read(tensor) or not tensor.numel():
         return None
     count = tensor.numel()
     places = torch.arange(0, count, math.ceil(count / _SAMPLED), device=tensor.device)

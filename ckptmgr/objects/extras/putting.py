@@ -53,7 +53,7 @@ class Putter:
 
     def bind(self, node: Node, label: object, extra: Extra, targets: Targets) -> Extra:
         """Have a tensor or an array filled without a second copy, and only this rank's shards."""
-        value = _without_tag(extra.get("value"))
+        value = without_tag(extra.get("value"))
         if not isinstance(value, LazyTensor):
             return extra
         if label != FILLED:
@@ -83,7 +83,7 @@ class Putter:
         live = self._now(node, label)
         like = live if is_constant(live) else None  # an enum may be known by no other means
         encoded = revive(extra["value"], extra.get("types", []), like)
-        tensor = _without_tag(encoded)
+        tensor = without_tag(encoded)
         as_buffer = extra.get("is_buffer", False)
         value: object
         if isinstance(tensor, torch.Tensor) and isinstance(live, torch.Tensor) and is_sharded(live):
@@ -202,7 +202,8 @@ class Putter:
         return items if isinstance(live, dict) else list(items.values())
 
 
-def _without_tag(encoded: Any) -> object:
+def without_tag(encoded: Any) -> object:
+    """Return an extra's value without the note that it was on an accelerator."""
     is_on_device = isinstance(encoded, dict) and encoded.get(TAG) == "device"
     return encoded["value"] if is_on_device else encoded
 

@@ -117,6 +117,9 @@ class Recorder:
             if not (is_in_layer(change) and _holds_activations(change.value)):
                 self._unstorable.append((change, str(reason).rstrip(".")))
         except NotData:
+            if metric_states(change.value):  # as `MetricTracker` adds. No check would miss it
+                name = name_of(self._baseline.name, change.key)
+                self._records.lost[name] = "a metric that training has added cannot be rebuilt"
             self._with_new_handles.append(change.holder.path)
         else:
             extra |= self._stored.get(change.key) or built_for(change.holder, change.label)
@@ -180,16 +183,16 @@ def inner_handler(node: Node, baseline: Baseline, places: Places) -> Handler:
 def built_for(holder: Node, label: Any) -> Extra:
     """Return what shows at the next launch whether the script has changed a setting there."""
     if label == STATE_DICT:
-        return {"built": holder.options}
-    if label == FILLED:
-        has_shape = holder.print is not None and holder.kind is not Kind.GENERATOR
-        return {"built": holder.print.shape} if holder.print and has_shape else {}
-    built = built_members(holder).get(label, ABSENT)
+        return {}
+    built = holder if label == FILLED else built_members(holder).get(label, ABSENT)
+    if isinstance(built, Node):
+        has_shape = built.kind is not Kind.GENERATOR
+        return {"shape": built.print.shape} if built.print and has_shape else {}
     if built is ABSENT and holder.kind is Kind.OBJECT:
         built = getattr(holder.built_as, label, ABSENT)
     if isinstance(built, np.number | np.bool_):
         built = built.item()
-    if type(built) not in _SETTINGS or _has_a_secret((*holder.path, label), built):
+    if not _can_be_setting(built) or _has_a_secret((*holder.path, label), built):
         return {}
     return {"built": built}
 
@@ -216,6 +219,12 @@ def companions_of(left_out: Change, others: Iterable[Recorded]) -> list[KeyPath]
         if change.holder.owner == left_out.holder.owner
         if is_switch(change) or (type(change.value) is int and change.value in sizes)
     ]
+
+
+def _can_be_setting(value: object) -> bool:
+    if type(value) is tuple:
+        return all(type(each) in (int, float) for each in value)
+    return type(value) in _SETTINGS
 
 
 def _is_wanted(change: Change) -> bool:

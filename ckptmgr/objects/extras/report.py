@@ -10,6 +10,7 @@ from ckptmgr.objects.extras.prints import are_far_apart, sample_of
 from ckptmgr.objects.extras.tracking import Tracked
 from ckptmgr.objects.kinds import Kind
 from ckptmgr.objects.metadata import Saved
+from ckptmgr.objects.settings.base import Change
 from ckptmgr.objects.settings.settling import Terms
 
 _MOST_LISTED = 12
@@ -23,12 +24,6 @@ class Source(NamedTuple):
     terms: Callable[[], Terms]
     """They are known by the time of the checks."""
 
-    @property
-    def script_wins(self) -> bool:
-        """Whether a value that the script now builds otherwise is a new setting."""
-        terms = self.terms()
-        return terms.winner == "script" or (terms.winner is None and terms.resized is None)
-
 
 @dataclass
 class Report:
@@ -37,8 +32,10 @@ class Report:
     restored: list[str] = field(default_factory=list)
     missed: dict[str, str] = field(default_factory=dict)
     """Why each of these is not restored."""
-    settings: list[str] = field(default_factory=list)
-    """A phrase for each value that the script now builds otherwise."""
+    applied: dict[str, dict[str, Change]] = field(default_factory=dict)
+    """By holder and attribute, the values that the script now builds otherwise, and that win."""
+    overruled: dict[str, dict[str, Change]] = field(default_factory=dict)
+    """And those that do not."""
 
     def warnings(self, source: Source) -> list[Notice]:
         """Return a warning for each of those that the user could not expect."""
@@ -54,25 +51,7 @@ class Report:
             phrases = [f"{path} ({reason})" for path, reason in self.missed.items()]
             text = f"What training had changed in {join_truncated(phrases)} is not restored."
             notices.append(Notice("extras-not-restored", text))
-        if self.settings:
-            notices.append(self._of_settings(source))
         return notices
-
-    def _of_settings(self, source: Source) -> Notice:
-        listed = join_truncated(self.settings, _MOST_LISTED)
-        if source.script_wins:
-            text = (
-                f"The script has changed settings since {source.location}, and its values apply, "
-                f"in place of what training had made of the old ones: {listed}. To keep the saved "
-                'values, pass settings="checkpoint" to resume().'
-            )
-            return Notice("settings-changed", text)
-        text = (
-            f"The script has changed settings, but those of {source.location} win, because "
-            f"{source.terms().reason()}: {listed}. To apply the script's values, pass "
-            'settings="script" to resume().'
-        )
-        return Notice("settings-overwritten", text)
 
 
 def other_constants(tracked: Tracked, saved: Saved) -> list[Notice]:

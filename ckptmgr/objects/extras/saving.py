@@ -13,6 +13,7 @@ from ckptmgr.objects.extras import groups
 from ckptmgr.objects.extras.baseline import Node
 from ckptmgr.objects.extras.buckets import bucket_layout
 from ckptmgr.objects.extras.gradients import gradient_extras
+from ckptmgr.objects.extras.inner_settings import record_of
 from ckptmgr.objects.extras.keys import (
     ADDED,
     GROUPS,
@@ -75,6 +76,11 @@ class ExtrasSave:
             constants = dict(_constants(records.unchanged))
             if constants:
                 metadata["constants"] = constants
+            if tracked.inner:
+                metadata["inner"] = {
+                    path: record_of(settings, tracked.baseline.nodes[path].get())
+                    for path, settings in tracked.inner.items()
+                }
             buckets = bucket_layout(tracked.handler, extras)
             if buckets is not None:
                 metadata["buckets"] = buckets
@@ -160,7 +166,16 @@ def remember(tracked: Tracked, extras: dict[KeyPath, Extra]) -> None:
         if key == ADDED:
             tracked.stored[key] = extra
         elif not is_gradient(extra):
-            tracked.stored[key] = {"built": extra["built"]} if "built" in extra else {}
+            tracked.stored[key] = _what_was_built(extra)
+
+
+def _what_was_built(extra: Extra) -> Extra:
+    built: Extra = {}
+    if "built" in extra:
+        built["built"] = extra["built"]
+    if "overruled" in extra:
+        built["overruled"] = extra["overruled"]
+    return built
 
 
 def _constants(unchanged: list[Node]) -> Iterator[tuple[str, Sample]]:

@@ -6,6 +6,7 @@ object is encoded in its place, with a note of the kind `"object"`.
 
 import copy
 import inspect
+import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -92,6 +93,10 @@ class StateDicts:
         own = {path: _item_or_absent(live, path) for path in kept}
         metadata = saved.metadata.copy()
         metadata["types"] = [note for note in notes if not _lies_in(note[0], own)]
+        record = metadata.get("settings") or {}
+        excluded = [key for key in record if self._baseline.is_excluded(_path_of_setting(key))]
+        if excluded:  # the script's value is then no change
+            metadata["settings"] = {key: record[key] for key in record if key not in excluded}
         if "frozen" in metadata:
             metadata["frozen"] = {k: v for k, v in metadata["frozen"].items() if (k,) not in own}
         return Saved(_with_items(saved.value, own), metadata)
@@ -164,6 +169,10 @@ class StateDicts:
 
 def _is_not_plain(value: object) -> bool:
     return is_code_or_object(value) or kind_of(value) is Kind.GENERATOR
+
+
+def _path_of_setting(key: str) -> KeyPath:
+    return tuple(re.findall(r"[^.\[\]]+", key))
 
 
 def _lies_in(path: KeyPath, outer: Collection[KeyPath]) -> bool:

@@ -11,6 +11,7 @@ from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.objects.extras.baseline import Baseline
 from ckptmgr.objects.extras.gradients import GradientWatch
 from ckptmgr.objects.extras.groups import sizes_of
+from ckptmgr.objects.extras.inner_settings import inner_settings
 from ckptmgr.objects.extras.places import Places
 from ckptmgr.objects.extras.state_dicts import StateDicts
 from ckptmgr.objects.fsdp import is_trainable
@@ -18,6 +19,7 @@ from ckptmgr.objects.handler import Handler
 from ckptmgr.objects.loads import Turn
 from ckptmgr.objects.metadata import Extra
 from ckptmgr.objects.registry import KEYWORDS, Registry
+from ckptmgr.objects.settings.base import Settings
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Tracked:
     trainable: dict[str, bool]
     """`requires_grad`, by the key of each parameter."""
     group_sizes: list[int]
+    inner: dict[KeyPath, Settings]
+    """The settings of the optimizers and schedulers inside it."""
     stored: dict[KeyPath, Extra] = field(default_factory=dict)
     """These stay stored, whatever their values. Each has only what the script had built."""
 
@@ -84,13 +88,18 @@ class Extras:
 
     def _note(self, handlers: Mapping[str, Handler]) -> None:
         places = Places(self.registry)
+        known = list(self.registry.settings.values())
+        for tracked in self.tracked.values():
+            known += tracked.inner.values()
         with self.registry.one_inventory():
             for name, handler in handlers.items():
                 baseline = Baseline(handler, places, self._excluded)
                 parameters = self._parameters(handler, baseline).items()
                 trainable = {key: is_trainable(tensor) for key, tensor in parameters}
                 sizes = sizes_of(handler.optimizer) if handler.optimizer is not None else []
-                self.tracked[name] = Tracked(handler, baseline, trainable, sizes)
+                inner = inner_settings(baseline, known)
+                known += inner.values()
+                self.tracked[name] = Tracked(handler, baseline, trainable, sizes, inner)
                 for optimizer in _optimizers_in(handler, baseline):
                     # DeepSpeed moves gradients into buffers of its own.
                     if not any(each.has_optimizer(optimizer) for each in self.registry.engines()):
@@ -100,7 +109,7 @@ class Extras:
 def _optimizers_in(handler: Handler, baseline: Baseline) -> list[torch.optim.Optimizer]:
     if handler.optimizer is not None:
         return [handler.optimizer]
-    return [node.get() for node in baseline.nodes.values() if node.options]
+    return [node.get() for node in baseline.nodes.values() if node.is_optimizer]
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from ckptmgr.objects.settings.schedulers import PROGRESS, SchedulerSettings
 from ckptmgr.objects.settings.values import put_into
 from ckptmgr.objects.wrappers import unwrap
 
+_FUNCTIONS = "lr_lambdas"
 _VARY_WITH_TORCH = {"default_min_lr", "verbose"}
 
 
@@ -50,6 +51,7 @@ class SchedulerHandler(StatefulHandler):
         check_stock_class(lr_scheduler, name, saved_class)
         if isinstance(saved.value, Mapping):
             self._check_group_count(len(saved.value.get("base_lrs", ())))
+            saved = self._with_built_functions(saved)
         load = super().prepare(saved, context)
         optimizer = unwrap(getattr(self.bare, "optimizer", None))
         if self.peers.is_registered(optimizer) and id(optimizer) not in context.loaded:
@@ -77,6 +79,19 @@ class SchedulerHandler(StatefulHandler):
             return
         if count not in (0, len(groups), len(rates)):
             raise Mismatch(f"it has rates for {count} parameter groups, not {len(groups)}")
+
+    def _with_built_functions(self, saved: Saved) -> Saved:
+        """A loop that adds a group appends its function, which comes back as an extra or not."""
+        built = len(getattr(self.bare, _FUNCTIONS, ()))
+        states = saved.value.get(_FUNCTIONS)
+        if not built or not isinstance(states, list) or len(states) <= built:
+            return saved
+        if not any(key[0] == _FUNCTIONS for key in saved.metadata.get("extras", ())):
+            raise Mismatch(
+                f"it had {len(states)} functions in {_FUNCTIONS} and has {built}. No file holds a "
+                "function, so add the others, with their groups, before resume()"
+            )
+        return Saved({**saved.value, _FUNCTIONS: states[:built]}, saved.metadata)
 
     def _apply_rates(self) -> None:
         """Give an optimizer that was not loaded the last rates. Schedulers go on from those."""

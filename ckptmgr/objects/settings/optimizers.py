@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -35,6 +35,14 @@ _STATE_OF_OPTION = {
     "centered": ("grad_avg", "square_avg"),
     "momentum": ("momentum_buffer", "square_avg"),
 }
+
+
+class _NewRate(NamedTuple):
+    """A group's base rate before and after a change, and the rate that its load gave it."""
+
+    old: object
+    new: object
+    loaded: object
 
 
 def key_of(index: int, option: str) -> str:
@@ -101,11 +109,11 @@ class OptimizerSettings(Settings):
         return record
 
     def latest_in(self, saved: Saved) -> Values:
-        recorded = {key.partition(".")[0] for key in self.record_in(saved)}
         latest: dict[str, object] = {}
-        for index, group in enumerate(_groups_in(saved.value)):
-            is_added_by_training = recorded and f"param_groups[{index}]" not in recorded
-            if not is_added_by_training:
+        groups = _groups_in(saved.value)
+        added = self._added_by_training(saved, len(groups))
+        for index, group in enumerate(groups):
+            if index not in added:
                 latest |= {key_of(index, name): each for name, each in options_of(group).items()}
         return latest
 
@@ -116,23 +124,49 @@ class OptimizerSettings(Settings):
         return option_in(key) in _OFTEN_SCHEDULED
 
     def after_load(self, saved: Saved, applied: Changes, overruled: Changes) -> Action:
-        groups = self.optimizer.param_groups[: len(self._groups)]
+        groups = self.optimizer.param_groups
         known = {**self.record_in(saved), **{key: each.old for key, each in applied.items()}}
-        may_be_untouched = not _groups_in(saved.value)  # a wrapper's load may leave them alone
-        updates: list[dict[str, object]] = []
-        for index, group in enumerate(groups):
-            own = self._groups[index]
+        latest = self.latest_in(saved)
+        updates: list[dict[str, object]] = [{} for _ in groups]
+        new_rates: list[_NewRate] = []
+        for index, (group, own) in enumerate(zip(groups, self._groups, strict=False)):
             # An option that the script has gained is in no file, and a load drops it.
             update = {option: value for option, value in own.items() if option not in group}
             update |= {name: own[name] for name in own if key_of(index, name) in applied}
             update.pop("lr", None)
-            is_untouched = may_be_untouched and are_same(group.get("lr"), own.get("lr"))
-            has_new_rate = key_of(index, "lr") in applied or key_of(index, BASE_RATE) in applied
+            rate = key_of(index, "lr")
+            old = known.get(key_of(index, BASE_RATE), known.get(rate))
+            new = own.get(BASE_RATE, own.get("lr"))
+            # A wrapper's load may leave the groups alone.
+            is_as_built = are_same(group.get("lr"), own.get("lr"))
+            is_untouched = is_as_built and not are_same(latest.get(rate), own.get("lr"))
+            has_new_rate = rate in applied or key_of(index, BASE_RATE) in applied
             if has_new_rate and not is_untouched:
-                old = known.get(key_of(index, BASE_RATE), known.get(key_of(index, "lr")))
-                update |= _scaled_rates(group, old, own.get(BASE_RATE, own.get("lr")))
-            updates.append(update)
+                update |= _scaled_rates(group, old, new)
+                new_rates.append(_NewRate(old, new, group.get("lr")))
+            updates[index] = update
+        for index in self._added_by_training(saved, len(groups)):
+            updates[index] |= self._inherited_options(groups[index], applied)
+            updates[index] |= _inherited_rates(groups[index], new_rates)
         return partial(self._update, updates)
+
+    def _added_by_training(self, saved: Saved, count: int) -> list[int]:
+        """Return the positions, among so many groups, of those that its script had not built."""
+        recorded = {key.partition(".")[0] for key in self.record_in(saved)}
+        if not recorded:
+            return []
+        return [index for index in range(count) if f"param_groups[{index}]" not in recorded]
+
+    def _inherited_options(self, group: Group, applied: Changes) -> dict[str, object]:
+        """Return the new value of each default that a group took when training added it."""
+        defaults = getattr(self.optimizer, "defaults", {})
+        update = {}
+        for key, change in applied.items():
+            option = option_in(key)
+            is_default = option in defaults and are_same(defaults[option], change.new)
+            if option != "lr" and is_default and are_same(group.get(option), change.old):
+                update[option] = change.new
+        return update
 
     def _is_argument(self, group: Group, option: str, is_trained: bool) -> bool:
         if option in OF_SCHEDULERS:
@@ -178,6 +212,15 @@ def _scaled_rates(group: Group, old: object, new: object) -> dict[str, object]:
     if are_same(old, new):
         return {}
     return {name: rescaled(group[name], old, new) for name in ("lr", BASE_RATE) if name in group}
+
+
+def _inherited_rates(group: Group, new_rates: Sequence[_NewRate]) -> dict[str, object]:
+    """A group that training added follows one whose rate it took. A rate of its own is kept."""
+    base = group.get(BASE_RATE, group.get("lr"))
+    for old, new, loaded in new_rates:
+        if are_same(base, old) or (BASE_RATE not in group and are_same(base, loaded)):
+            return _scaled_rates(group, old, new)
+    return {}
 
 
 def _fit_parameters_state(

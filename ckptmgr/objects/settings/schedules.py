@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from ckptmgr.objects.loads import Action, Mismatch
@@ -14,9 +13,10 @@ from ckptmgr.objects.settings.base import Changes, Values
 from ckptmgr.objects.settings.optimizers import BASE_RATE, OF_SCHEDULERS, key_of
 from ckptmgr.objects.settings.replay import Scheduler, StandIn
 from ckptmgr.objects.settings.schedulers import SchedulerSettings, as_saved, with_values
-from ckptmgr.objects.settings.values import as_number, like, put_into
+from ckptmgr.objects.settings.values import as_number, factor_between, like, put_into, scaled
 
 _NEGLIGIBLE = 1e-12  # of the base rate, as at the end of a cosine
+_PER_GROUP = ("base_lrs", "max_lrs", "base_momentums", "max_momentums")
 _ROUNDING = 1e-4  # a rate in a float32 tensor drifts this far over many steps
 
 
@@ -40,9 +40,7 @@ class Member(NamedTuple):
         end = replay.step_in(revived(self.saved))
         if start is None or end is None or end < start:
             return None
-        built = len(self.twin.optimizer.param_groups)
-        has_gained_groups = len(self.saved.value.get("base_lrs", ())) > built
-        return None if has_gained_groups else end - start
+        return end - start
 
 
 class Replayed(NamedTuple):
@@ -54,6 +52,8 @@ class Replayed(NamedTuple):
     """For each group, the rate and any momentum that the schedule gives."""
     old_rates: Sequence[float | None]
     """What the old schedule gave, if that is known. Any other saved rate is the loop's doing."""
+    first_base_rate: object
+    """That of the first group, in the new schedule."""
 
     def after_load(self, groups: Sequence[dict[str, Any]]) -> Action:
         """Look at the loaded groups, and return the action that gives them the new rates."""
@@ -62,7 +62,17 @@ class Replayed(NamedTuple):
             rate = as_number(update["lr"])
             if rate is not None:
                 update["lr"] = rate * _loops_factor(group, old)
-        return partial(_update, groups, updates)
+        # A schedule is a factor on the base rate, and groups that training added follow it too.
+        old = factor_between(groups[0].get(BASE_RATE), groups[0]["lr"])
+        new = factor_between(self.first_base_rate, updates[0]["lr"])
+
+        def apply() -> None:
+            _update(groups, updates)
+            if old is not None and new is not None:
+                added = groups[len(updates) :]
+                _update(added, [{"lr": _moved(group, old, new)} for group in added])
+
+        return apply
 
 
 def cycles_momentum(values: Values) -> bool:
@@ -80,6 +90,7 @@ def replayed(members: Sequence[Member], of_optimizer: Changes | None) -> Replaye
     for member, twin in zip(members, twins, strict=True):
         scheduler = member.settings.scheduler
         state = like(scheduler.state_dict(), twin.state_dict())
+        state = with_values(state, _of_added_groups(member, len(twin.optimizer.param_groups)))
         state.pop("anneal_func", None)  # SWALR's, which torch 2.8 leaves in
         saved = as_saved(state, member.saved)
         states.append(Saved(saved.value, {**saved.metadata, "class": type(scheduler).__name__}))
@@ -88,7 +99,17 @@ def replayed(members: Sequence[Member], of_optimizer: Changes | None) -> Replaye
         scheduled += ["momentum", "betas"]
     groups = twins[0].optimizer.param_groups
     options = [{name: group[name] for name in scheduled if name in group} for group in groups]
-    return Replayed(states, options, old_rates)
+    return Replayed(states, options, old_rates, groups[0].get(BASE_RATE))
+
+
+def _of_added_groups(member: Member, count: int) -> Values:
+    """Return the lists to which the loop has appended, as it added groups beyond `count`."""
+    values = member.settings.with_changes(member.saved, member.changes)
+    return {key: each for key, each in values.items() if _is_longer(key, each, count)}
+
+
+def _is_longer(key: str, value: object, count: int) -> bool:
+    return key.endswith(_PER_GROUP) and isinstance(value, list) and len(value) > count
 
 
 def _new_schedule(members: Sequence[Member]) -> list[Scheduler]:
@@ -111,7 +132,7 @@ def _old_rates(
     """Return the rates that the old schedule gave at the saved step."""
     is_alone = len(members) == 1
     last = [as_number(rate) for rate in members[0].saved.value.get(replay.LAST_RATES, ())]
-    if len(last) != len(new[0].optimizer.param_groups):  # the model has gained a group
+    if len(last) < len(new[0].optimizer.param_groups) or _has_gained_a_group(members[0]):
         return []
     fallback = last if is_alone else []
     if (is_alone and replay.forgets_rate(new[0])) or not all(map(_can_rebuild, members)):
@@ -123,6 +144,14 @@ def _old_rates(
     except Exception:  # the new schedule does not depend on it
         return fallback
     return [as_number(group["lr"]) for group in twins[0].optimizer.param_groups]
+
+
+def _has_gained_a_group(member: Member) -> bool:
+    """Tell whether the script builds more groups than it did, as for a model that has grown."""
+    return any(
+        isinstance(change.old, list) and _is_longer(key, change.new, len(change.old))
+        for key, change in member.changes.items()
+    )
 
 
 def _can_rebuild(member: Member) -> bool:
@@ -141,7 +170,11 @@ def _twins(members: Sequence[Member], values: Sequence[Values]) -> list[Schedule
     twins = []
     for member, own in zip(members, values, strict=True):
         twin = replay.twin_of(member.twin, optimizer)
-        twin.load_state_dict(with_values(twin.state_dict(), replay.detached(dict(own))))
+        numbers = replay.detached(dict(own))
+        for key, value in numbers.items():
+            if _is_longer(key, value, len(optimizer.param_groups)):
+                del value[len(optimizer.param_groups) :]
+        twin.load_state_dict(with_values(twin.state_dict(), numbers))
         twins.append(twin)
     return twins
 
@@ -178,6 +211,13 @@ def _loops_factor(group: Mapping[str, object], scheduled: float | None) -> float
     if math.isclose(rate, scheduled, rel_tol=_ROUNDING):
         return 1
     return rate / scheduled
+
+
+def _moved(group: Mapping[str, object], old: float, new: float) -> object:
+    """Return a group's rate once the schedule's factor is `new`, where it was `old`."""
+    if abs(old) > _NEGLIGIBLE:
+        return scaled(group["lr"], new / old)
+    return scaled(group[BASE_RATE], new) if BASE_RATE in group else group["lr"]
 
 
 def _update(groups: Sequence[dict[str, Any]], updates: Sequence[Mapping[str, object]]) -> None:

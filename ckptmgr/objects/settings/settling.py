@@ -8,7 +8,7 @@ from ckptmgr.logs import Notice
 from ckptmgr.objects.loads import Action, Mismatch
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.settings import replay, report
-from ckptmgr.objects.settings.base import UNRECORDED, Change, Settings
+from ckptmgr.objects.settings.base import UNRECORDED, Change, Changes, Settings
 from ckptmgr.objects.settings.optimizers import OF_SCHEDULERS, OptimizerSettings, option_in
 from ckptmgr.objects.settings.schedulers import CLASS, MEMBERS, SchedulerSettings
 from ckptmgr.objects.settings.schedules import Member, Replayed, cycles_momentum, replayed
@@ -63,9 +63,14 @@ class _Case:
 class _Schedule(NamedTuple):
     """The names of the objects that decide the rates of some parameter groups."""
 
-    groups: list[dict[str, Any]]
+    optimizer: object
     optimizers: list[str]
     schedulers: list[str]
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """They are looked up each time, since torch's own load replaces them."""
+        return getattr(self.optimizer, "param_groups", None) or []
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,13 @@ class Settled:
     _cases: Mapping[str, _Case] = field(default_factory=dict)
     _changed: list[tuple[_Schedule, Replayed | None]] = field(default_factory=list)
 
-    def finish(self) -> list[Notice]:
-        """Once every object is loaded, make the remaining changes. Return the warnings."""
+    def finish(
+        self, applied: Mapping[str, Changes], overruled: Mapping[str, Changes]
+    ) -> list[Notice]:
+        """Once every object is loaded, make the remaining changes, and return the warnings.
+
+        Those also list the changes to other attributes that were `applied` or `overruled`.
+        """
         actions: list[Action] = []
         for case in self._cases.values():
             actions.append(case.settings.after_load(case.saved, case.applied, case.overruled))
@@ -93,7 +103,7 @@ class Settled:
             self._show_rates_to_schedulers(schedule)
         for case in self._cases.values():
             case.settings.adopt(case.saved, case.overruled)
-        return self._notices()
+        return self._notices(applied, overruled)
 
     def _show_rates_to_schedulers(self, schedule: _Schedule) -> None:
         """Keep `get_last_lr()` true."""
@@ -102,10 +112,14 @@ class Settled:
             if schedule.groups and isinstance(attributes.get(replay.LAST_RATES), list):
                 attributes[replay.LAST_RATES] = [copied(group["lr"]) for group in schedule.groups]
 
-    def _notices(self) -> list[Notice]:
+    def _notices(
+        self, also_applied: Mapping[str, Changes], also_overruled: Mapping[str, Changes]
+    ) -> list[Notice]:
         terms = self._terms
-        applied = {name: case.applied for name, case in self._cases.items()}
-        overruled = {name: _worth_a_warning(case) for name, case in self._cases.items()}
+        own_applied = {name: case.applied for name, case in self._cases.items()}
+        own_overruled = {name: _worth_a_warning(case) for name, case in self._cases.items()}
+        applied = _joined(own_applied, also_applied)
+        overruled = _joined(own_overruled, also_overruled)
         conceded = {name: case.conceded for name, case in self._cases.items()}
         groups = [group for schedule, _ in self._changed for group in schedule.groups]
         rates = dict.fromkeys(as_number(group.get("lr")) for group in groups)
@@ -167,7 +181,7 @@ def _schedules(cases: Mapping[str, _Case]) -> Iterator[_Schedule]:
             continue
         groups = getattr(settings.optimizer, "param_groups", None) or []
         key = id(groups[0]) if groups else id(settings)
-        schedule = found.setdefault(key, _Schedule(groups, [], []))
+        schedule = found.setdefault(key, _Schedule(settings.optimizer, [], []))
         if isinstance(settings, OptimizerSettings):
             schedule.optimizers.append(name)
         else:
@@ -233,6 +247,10 @@ def _members(schedule: _Schedule, cases: Mapping[str, _Case]) -> dict[str, Membe
         if id(settings.scheduler) not in inner and member.steps() is not None:
             members[name] = member
     return members
+
+
+def _joined(first: Mapping[str, Changes], second: Mapping[str, Changes]) -> dict[str, Changes]:
+    return {name: {**second.get(name, {}), **first.get(name, {})} for name in (*first, *second)}
 
 
 def _worth_a_warning(case: _Case) -> dict[str, Change]:

@@ -63,14 +63,28 @@ def rescaled(current: object, old: object, new: object) -> object:
     """Return what training has made of an `old` rate, or list of rates, had it been `new`."""
     if isinstance(current, list) and isinstance(old, list) and isinstance(new, list):
         shared = list(map(rescaled, current, old, new))
-        longer = current if len(current) > len(new) else new
-        return shared + longer[len(shared) :]
+        if len(current) <= len(new):
+            return shared + new[len(shared) :]
+        return shared + [_inherited(added, old, new) for added in current[len(shared) :]]
     now = as_number(current)
     before = as_number(old)
     after = as_number(new)
     if now is None or after is None or not before or now == before:
         return new
     return like(new, now / before * after)
+
+
+def factor_between(old: object, new: object) -> float | None:
+    """Return a new rate over an old one, if there is such a number."""
+    before = as_number(old)
+    after = as_number(new)
+    return after / before if before and after is not None else None
+
+
+def scaled(rate: object, factor: float) -> object:
+    """Return a multiple of a rate. What is no number stays as it is."""
+    number = as_number(rate)
+    return rate if number is None or factor == 1 else like(rate, number * factor)
 
 
 def like(model: object, value: Any) -> Any:
@@ -100,6 +114,14 @@ def argument_names(kind: type) -> frozenset[str]:
     constructors = (vars(each).get("__init__") for each in kind.__mro__)
     written = filter(inspect.isfunction, constructors)
     return frozenset(name for each in written for name in inspect.signature(each).parameters)
+
+
+def _inherited(rate: object, old: list[object], new: list[object]) -> object:
+    """Return the new rate of a group that training added. It follows one whose rate it took."""
+    for before, after in zip(old, new, strict=False):
+        if are_same(rate, before):
+            return after
+    return rate
 
 
 def _simplified(value: object) -> object:

@@ -1,13 +1,13 @@
 """State that is restored and should not be is a fault too."""
 
 import argparse
-import fractions
 import logging
 import subprocess
 import sys
 import threading
 import time
 import types
+import uuid
 
 import numpy as np
 import pytest
@@ -225,7 +225,7 @@ def test_large_caches_are_left_out_with_what_describes_them(tmp_path, caplog, mo
 
 def test_state_that_no_file_can_hold_is_named(tmp_path, caplog):
     def change():
-        box.history.append(fractions.Fraction(1, 3))
+        box.history.append(uuid.UUID(int=3))
         box.count = 1
 
     box = Box(history=[], count=0, batches=iter(range(9)))

@@ -37,6 +37,7 @@ class Extra(TypedDict, total=False):
     overruled: Any
     shape: tuple[int, ...]
     is_buffer: bool
+    added: list[str]
     about: "ObjectMetadata"
 
 

@@ -8,7 +8,7 @@ import copy
 import math
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.index.shards import is_sharded
 from ckptmgr.index.tensors import why_unsavable
+from ckptmgr.objects.extras.groups import sizes_of
 from ckptmgr.objects.extras.keys import (
     dotted,
 )
@@ -72,14 +73,19 @@ class Node:
     copy: Any = None
     """For a container that is compared as a whole, all of it. It then has no `members`."""
     print: Print | None = None
-    is_optimizer: bool = False
-    """Whether it is an optimizer inside the registered object."""
+    group_sizes: Sequence[int] = ()
+    """For an optimizer inside the registered object, how many tensors each group had."""
     hooks: Collection[int] = ()
     skipped: Collection[str] = ()
     with_weights: bool = True
     """False for a module whose weights a registered state dict holds."""
     is_shared: bool = False
     """Whether several paths lead to it."""
+
+    @property
+    def is_optimizer(self) -> bool:
+        """Whether it is an optimizer inside the registered object."""
+        return bool(self.group_sizes)
 
 
 class Baseline:
@@ -233,7 +239,7 @@ class _Noting:
             node.hooks = hook_ids(value)
             layers = () if node.with_weights else own_children(value)
         elif isinstance(value, torch.optim.Optimizer) and node.path:
-            node.is_optimizer = bool(getattr(value, "param_groups", ()))
+            node.group_sizes = sizes_of(value)
         for label, member in self._baseline.members_of(node, value).items():
             if is_constant(member):
                 node.members[label] = member

@@ -145,7 +145,9 @@ class Comparison:
             if type(built) is not Node:
                 if label in stored or not are_same_constants(built, value):
                     changes.append(Change(node, label, value))
-            elif _is_still(built, value) or (label not in stored and self._stands_in(built, value)):
+            elif _is_still(built, value) or (
+                label not in stored and self._stands_in(built, value, node)
+            ):
                 self._pending.append(built)
             elif label not in stored and self._may_be_like(built, value):
                 changes.append(Change(node, label, value, built))
@@ -161,7 +163,7 @@ class Comparison:
             return False
         return self._baseline.node_of(value) is None
 
-    def _stands_in(self, built: Node, value: object) -> bool:
+    def _stands_in(self, built: Node, value: object, holder: Node) -> bool:
         """Let a new value take an old one's node, if it is equal or no file could rebuild it."""
         bare = unwrap(value)
         if built.is_shared or kind_of(bare) is not built.kind:
@@ -175,7 +177,7 @@ class Comparison:
         ):
             is_alike = False
         elif built.kind is Kind.OBJECT:
-            is_alike = not can_rebuild(type(bare), built.packages)
+            is_alike = not can_rebuild(type(bare), holder.packages)
         elif built.kind is Kind.CONTAINER:
             is_equal = built.copy is not None and _equals(built.copy, bare)
             is_alike = is_equal or not is_stock_container(bare)

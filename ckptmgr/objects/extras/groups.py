@@ -1,6 +1,6 @@
 """The parameters that training has added to an optimizer, in new groups or in old ones."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from ckptmgr.objects.optimizer_groups import PER_PARAMETER, has_torchs_layout
 
 def sizes_of(optimizer: Optimizer) -> list[int]:
     """Return how many tensors each group has."""
-    return [len(group["params"]) for group in optimizer.param_groups]
+    return [len(group["params"]) for group in getattr(optimizer, "param_groups", ())]
 
 
-def added_names(optimizer: Optimizer, built: list[int], inventory: Inventory) -> list[str]:
+def added_names(optimizer: Optimizer, built: Sequence[int], inventory: Inventory) -> list[str]:
     """Return the names of the parameters beyond those that the groups were `built` with."""
-    if sizes_of(optimizer) == built:
+    if sizes_of(optimizer) == list(built):
         return []
     added: set[int] = set()
     for index, group in enumerate(optimizer.param_groups):
@@ -51,7 +51,7 @@ def groups_as_they_are(optimizer: Optimizer) -> Action:
     return undo
 
 
-def drop_added(optimizer: Optimizer, built: list[int], saved: Saved) -> None:
+def drop_added(optimizer: Optimizer, built: Sequence[int], saved: Saved) -> None:
     """In a rollback, take out what training added only after the save."""
     names = saved.metadata.get("names", [])
     groups = optimizer.param_groups

@@ -1,11 +1,12 @@
 """The extras of all the objects in one resume. They go in last, after every object's own load."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.patterns import pattern_for
@@ -144,12 +145,30 @@ class _ObjectResume:
         self.state_dicts = StateDicts(tracked.handler, tracked.baseline, places)
 
     def fit_groups(self, saved: Saved, undos: ExitStack) -> None:
-        optimizer = self._tracked.handler.optimizer
-        if optimizer is None or "extras" not in saved.metadata:
+        if "extras" not in saved.metadata:
             return
-        built = self._tracked.group_sizes
-        added = saved.metadata["extras"].get(ADDED, {}).get("value", ())
-        if added or groups.sizes_of(optimizer) != built:
+        extras = saved.metadata["extras"]
+        optimizer = self._tracked.handler.optimizer
+        if optimizer is not None:
+            added = extras.get(ADDED, {}).get("value", ())
+            self._fit_groups_of(optimizer, self._tracked.group_sizes, added, saved, undos)
+            return  # it gives its groups to the optimizers inside it
+        for key, extra in extras.items():
+            node = self._baseline.nodes.get(key[:-1])
+            if key[-1] == STATE_DICT and node is not None and node.is_optimizer:
+                inner = Saved(extra["value"], extra["about"])
+                added = extra.get("added", ())
+                self._fit_groups_of(node.get(), node.group_sizes, added, inner, undos)
+
+    def _fit_groups_of(
+        self,
+        optimizer: Optimizer,
+        built: Sequence[int],
+        added: Collection[str],
+        saved: Saved,
+        undos: ExitStack,
+    ) -> None:
+        if added or groups.sizes_of(optimizer) != list(built):
             undos.callback(groups.groups_as_they_are(optimizer))
             groups.drop_added(optimizer, built, saved)
             groups.add_missing(optimizer, added, saved, self._extras.registry.inventory())

@@ -14,6 +14,7 @@ from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.extras.baseline import Baseline, Node
 from ckptmgr.objects.extras.changes import Change, Comparison, built_members
 from ckptmgr.objects.extras.encoding import Derived, Encoder, NotData, Unstorable, is_secret
+from ckptmgr.objects.extras.groups import added_names
 from ckptmgr.objects.extras.held import not_held
 from ckptmgr.objects.extras.keys import (
     FILLED,
@@ -153,7 +154,12 @@ class Recorder:
         state_dicts = StateDicts(handler, self._baseline, self._places)
         value, notes, _ = state_dicts.to_file(handler.capture(), sharded)
         about, _ = to_plain(handler.describe(), handler.name)
-        return {"value": value, "types": notes, "about": about | handler.where_saved(value)}
+        extra: Extra = {"value": value, "types": notes, "about": about | handler.where_saved(value)}
+        inventory = self._places.registry.inventory()
+        added = added_names(change.value, change.holder.group_sizes, inventory)
+        if added:
+            extra["added"] = added
+        return extra
 
     def _leave_out_halves(self) -> None:
         """A switch that came with a function or a hook would break the object without it."""

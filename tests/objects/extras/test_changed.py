@@ -191,6 +191,27 @@ def test_a_function_that_training_gave_a_scheduler_is_missed_at_once(tmp_path):
         run(tmp_path, build, 2)
 
 
+def test_an_optimizer_inside_an_object_may_gain_a_group_and_a_new_scheduler(tmp_path, caplog):
+    def build():
+        model = net()
+        head, *body = reversed(list(model.parameters()))
+        optimizer = optim.Adam([head], 0.1)
+        holder = Box(optimizer=optimizer, scheduler=lr_scheduler.StepLR(optimizer, 2))
+
+        def step(n):
+            if n == 0:
+                optimizer.add_param_group({"params": body, "lr": 0.01})
+                holder.scheduler = lr_scheduler.StepLR(optimizer, 3, 0.5)
+            loss = descend(model, optimizer)
+            holder.scheduler.step()
+            return loss
+
+        return {"model": model, "state": {"holder": holder}}, step
+
+    assert_resumes_twice(tmp_path, build, stops=(1, 2, 5))
+    assert not caplog.text
+
+
 def test_a_rollback_drops_the_gradients_of_a_group_that_it_drops(tmp_path):
     keywords, step = unfreezing()
     manager = CheckpointManager(tmp_path, **keywords)

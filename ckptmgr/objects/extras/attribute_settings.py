@@ -32,10 +32,12 @@ def is_a_time(value: object) -> bool:
     """Tell whether a number is a clock's recent reading. Each launch builds a timer anew."""
     if not isinstance(value, int | float):
         return False
-    ages_s = [time.time() - value, time.time() - value / 1e9]
-    if isinstance(value, float) and value > time.monotonic() / 2:
-        ages_s.append(time.monotonic() - value)
-    return any(0 <= age_s < _RECENT_S for age_s in ages_s)
+    now = time.time()
+    spans = [(now - _RECENT_S, now), ((now - _RECENT_S) * 1e9, now * 1e9)]
+    if isinstance(value, float):
+        uptime = time.monotonic()
+        spans.append((max(uptime - _RECENT_S, uptime / 2), uptime))
+    return any(start < value <= end for start, end in spans)
 
 
 def _is_drawn(value: object) -> bool:

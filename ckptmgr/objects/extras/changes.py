@@ -5,6 +5,7 @@ something that the script built was filled in place. A resume does the same, so 
 a value in the saved run shares it again.
 """
 
+import inspect
 from collections import deque
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -177,7 +178,7 @@ class Comparison:
         ):
             is_alike = False
         elif built.kind is Kind.OBJECT:
-            is_alike = not can_rebuild(type(bare), holder.packages)
+            is_alike = _shows_all(type(bare)) and not can_rebuild(type(bare), holder.packages)
         elif built.kind is Kind.CONTAINER:
             is_equal = built.copy is not None and _equals(built.copy, bare)
             is_alike = is_equal or not is_stock_container(bare)
@@ -191,6 +192,11 @@ class Comparison:
 def built_members(node: Node) -> dict[Any, object]:
     """Return what an object or a container had, by label."""
     return node.copy if type(node.copy) is dict else node.members
+
+
+def _shows_all(kind: type) -> bool:
+    """Tell whether an object is its attributes. One with a compiled base has more inside it."""
+    return kind.__new__ is object.__new__ or not inspect.isbuiltin(kind.__new__)
 
 
 def _is_still(built: Node, value: object) -> bool:

@@ -1,5 +1,6 @@
 """A run that has extras, and whose script is changed between two launches."""
 
+import array
 import datetime
 import decimal
 import fractions
@@ -272,6 +273,16 @@ def test_dates_and_exact_numbers_are_data(tmp_path, caplog):
     CheckpointManager(tmp_path, state={"box": (box := Box(values=None))}).resume()
     assert repr(box.values) == repr(values)
     assert not caplog.text
+
+
+def test_a_new_object_with_hidden_contents_is_named(tmp_path, caplog):
+    class Samples(array.array):  # as a DataFrame's blocks do, it has a compiled base
+        pass
+
+    manager = CheckpointManager(tmp_path, state={"box": (box := Box(samples=Samples("f")))})
+    box.samples = Samples("f", [1])
+    manager.save(0)
+    assert codes(caplog) == ["extra-not-saved"]
 
 
 def test_a_network_that_never_trained_and_is_built_otherwise_is_named(tmp_path, caplog):

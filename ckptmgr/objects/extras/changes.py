@@ -196,7 +196,8 @@ def built_members(node: Node) -> dict[Any, object]:
 
 def _shows_all(kind: type) -> bool:
     """Tell whether an object is its attributes. One with a compiled base has more inside it."""
-    return kind.__new__ is object.__new__ or not inspect.isbuiltin(kind.__new__)
+    allocate: object = kind.__new__
+    return allocate is object.__new__ or not inspect.isbuiltin(allocate)
 
 
 def _is_still(built: Node, value: object) -> bool:

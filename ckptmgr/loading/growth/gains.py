@@ -14,7 +14,6 @@ from ckptmgr.loading.delivery import Values
 from ckptmgr.loading.growth.rows import has_more_rows
 from ckptmgr.objects.averages import looks_like_average
 from ckptmgr.objects.handler import Handler
-from ckptmgr.objects.handlers.containers import ContainerHandler
 from ckptmgr.objects.metadata import Saved
 from ckptmgr.objects.module_state import live_state
 from ckptmgr.objects.registry import Registry
@@ -43,9 +42,10 @@ def find_gains(registry: Registry, values: Values) -> list[Gain]:
     gains: list[Gain] = []
     for name, saved in values.items():
         handler = registry.handlers[name]
-        if handler.module is not None and isinstance(saved.value, dict):
-            gains += _of_module(handler, handler.module, saved)
-        elif isinstance(handler, ContainerHandler):
+        if handler.module is not None:
+            if isinstance(saved.value, dict):
+                gains += _of_module(handler, handler.module, saved)
+        elif dict(handler.parameters()):
             gains += _of_container(handler, saved)
     return gains
 
@@ -93,7 +93,7 @@ def _of_module(handler: Handler, module: nn.Module, saved: Saved) -> Iterator[Ga
             yield Gain(handler.name, key, saved.value[key].shape, tuple(tied))
 
 
-def _of_container(handler: ContainerHandler, saved: Saved) -> Iterator[Gain]:
+def _of_container(handler: Handler, saved: Saved) -> Iterator[Gain]:
     """A container may gain keys, and replace any tensor but a parameter, without a pattern."""
     for path, tensor in contents(handler.capture(), lambda each: isinstance(each, nn.Parameter)):
         found = item_at(saved.value, path)

@@ -7,12 +7,16 @@ READY := $(VENV)/ready
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PRECIOUS: $(VENV)/has-%
-.PHONY: test test-device test-torch test-oldest test-newest demo bench gpu-check soak lint wheel-check minio clean
+.PHONY: quick test test-device test-torch test-oldest test-newest demo bench gpu-check soak lint wheel-check minio clean
 
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
 	@$(BIN)/python -m compileall -q ckptmgr  # once, and not in each process that a test starts
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-device)
+
+quick: $(READY)  ## Run the tests that need no other process, server or heavy library
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal -q \
+		-m "not (processes or server or libraries or slow)" $(ARGS)
 
 # The device changes torch for good, so these need processes of their own. `soak` runs more on it.
 DEVICE_TESTS := tests/test_on_a_device.py \
@@ -42,15 +46,10 @@ gpu-check: $(READY)  ## On a GPU, run the CUDA tests and a short benchmark
 	$(BIN)/python -m pytest tests/test_cuda.py -q
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-soak: $(READY) $(VENV)/has-soak minio  ## Run the trials at full length, and on more stores
+soak: $(READY) $(VENV)/has-soak minio  ## Run every test, with the trials at full length and on more stores
 	scripts/get_azurite.sh
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/storage/test_contract.py tests/storage/test_generic.py -q
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/trials --timeout=3600 -q -s
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/objects -k all_of_pytorch_optimizer --timeout=3600 -q -s
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest --device=second tests/objects tests/ranks tests/loading/test_growth.py --timeout=3600 -q
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deploy -k over_2_gib --timeout=3600 -q -s
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/deepspeed --timeout=3600 -q
-	CKPTMGR_SOAK=1 $(BIN)/python -m pytest tests/data tests/integrations --timeout=3600 -q
+	CKPTMGR_SOAK=1 $(BIN)/python -m pytest --timeout=3600 -q -s
+	$(BIN)/python -m pytest --device=second tests/objects tests/ranks tests/loading/test_growth.py -q
 
 lint: $(READY)  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from hypothesis import settings
 from tests import second_device
 from tests.helpers import one_read, seed_all
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET, client_for, s3_server
+from tests.trials import SOAK
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,6 +54,13 @@ def pytest_configure(config):
         torch.set_default_device(device)  # before any module makes its constants
 
 
+def pytest_itemcollected(item):
+    if "s3_endpoint" in item.fixturenames or "s3" in _parameters(item).values():
+        item.add_marker("server")
+    if item.get_closest_marker("soak") and not SOAK:
+        item.add_marker(pytest.mark.skip(reason="runs under make soak"))
+
+
 def pytest_collection_modifyitems(config, items):
     """On a device, leave out the tests that are for the host alone."""
     if config.option.device == "cpu":
@@ -68,9 +76,15 @@ def pytest_collection_modifyitems(config, items):
 def _is_for_the_host(item):
     if item.get_closest_marker("host_only"):
         return True
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
     # A device always reads by a plan, so the two forms of a test would be the same.
-    return parameters.get("either_read") == "direct" and one_read.mark not in item.own_markers
+    is_direct = _parameters(item).get("either_read") == "direct"
+    return is_direct and one_read.mark not in item.own_markers
+
+
+def _parameters(item):
+    """Return the values of a parametrized test that are text."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return {name: value for name, value in parameters.items() if isinstance(value, str)}
 
 
 def pytest_report_header():

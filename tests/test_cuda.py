@@ -145,6 +145,7 @@ def under_ddp(rank, root):
     return contexts(), [bits(parameter) for parameter in training.model.parameters()]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("backend", "size"), JOBS)
 def test_ddp_resumes_with_no_context_on_another_ranks_gpu(tmp_path, backend, size):
     found = launch(under_ddp, tmp_path, size=size, backend=backend)
@@ -186,6 +187,7 @@ def under_fsdp2(rank, root, size):
     return contexts()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("backend", "size"), [*JOBS, pytest.param("gloo", 2, marks=gpus(1))])
 def test_fsdp2_saves_in_the_background_and_resumes(tmp_path, backend, size):
     found = launch(under_fsdp2, tmp_path, size, size=size, backend=backend)

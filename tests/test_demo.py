@@ -8,10 +8,12 @@ import pytest
 from tests.deploy.models import needs_onnx, needs_torchscript
 from tests.helpers import REPO
 from tests.s3_server import BUCKET, KEY, SECRET
+from tests.trials import in_soak
 
 
+@pytest.mark.processes
 @needs_onnx
-@pytest.mark.parametrize("store", ["local", "s3"])
+@pytest.mark.parametrize("store", [in_soak("local"), "s3"])
 @needs_torchscript
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, request, store):
     root, environment = str(tmp_path), dict(os.environ)

@@ -219,6 +219,7 @@ def on_two_ranks(rank, root):
     return counts
 
 
+@pytest.mark.processes
 def test_the_ranks_together_copy_each_byte_once(tmp_path):
     first, second = launch(on_two_ranks, tmp_path)
     moved = {name: (first[name]["to host"], second[name]["to host"]) for name in first}
@@ -245,6 +246,7 @@ def with_a_default_device(rank, root):
         assert_equal(model.state_dict(), expected)
 
 
+@pytest.mark.processes
 def test_nothing_relies_on_the_default_device(tmp_path):
     launch(with_a_default_device, tmp_path)
 

@@ -36,6 +36,7 @@ def snippets(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.processes
 def test_the_readmes_loop_trains_and_then_resumes(tmp_path):
     runs = []
     for _ in range(2):
@@ -48,6 +49,7 @@ def test_the_readmes_loop_trains_and_then_resumes(tmp_path):
     assert runs[0] == runs[1]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("code", [code for page in PAGES[1:] for code in snippets(page)], ids=len)
 def test_the_code_in_the_manual_runs(tmp_path, code):
     result = run_python(code, cwd=tmp_path)
@@ -119,6 +121,7 @@ def my_bucket(s3_endpoint, monkeypatch, tmp_path):
     return f"s3://{BUCKET}/{tmp_path.name}"
 
 
+@pytest.mark.processes
 def test_the_tutorials_manager_resumes_to_the_weights_of_the_plain_script(tmp_path):
     plain, managed = tutorial_scripts()[:2]
     for script in (plain, managed.replace("range(start, 10)", "range(start, 4)"), managed):
@@ -127,6 +130,7 @@ def test_the_tutorials_manager_resumes_to_the_weights_of_the_plain_script(tmp_pa
     assert_same(dict(resumed["model"]), dict(torch.load(tmp_path / "last.pth")["model"]))
 
 
+@pytest.mark.processes
 def test_the_tutorials_manager_carries_on_from_the_plain_scripts_file(tmp_path):
     plain, managed = tutorial_scripts()[:2]
     run_python(plain.replace("range(start, 10)", "range(start, 9)"), cwd=tmp_path, check=True)
@@ -134,6 +138,7 @@ def test_the_tutorials_manager_carries_on_from_the_plain_scripts_file(tmp_path):
     assert numbers_in(tmp_path / "runs/first") == [9]
 
 
+@pytest.mark.processes
 def test_the_tutorial_runs_under_torchrun(tmp_path):
     assert torchrun(tutorial_scripts()[2], tmp_path).wait() == 0
     assert "0.weight" in torch.load(tmp_path / "runs/second/checkpoint-9.pth")["model"]
@@ -161,6 +166,7 @@ def test_the_tutorial_saves_the_step_that_sigterm_stops_and_goes_on(tmp_path, my
     assert (tmp_path / "steps").read_text() == f"{stopped + 1} {stopped + 2}"
 
 
+@pytest.mark.slow
 def test_each_message_in_troubleshooting_is_in_the_source():
     def text(node):
         if isinstance(node, ast.JoinedStr):
@@ -189,6 +195,7 @@ def test_troubleshooting_lists_the_code_of_every_warning_once():
     assert sorted(listed) == sorted(codes)
 
 
+@pytest.mark.processes
 def test_the_commands_in_the_manual_print_what_it_shows(tmp_path, monkeypatch):
     def shape(text):
         """Figures vary with the clock and the libraries' versions."""

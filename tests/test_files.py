@@ -35,6 +35,7 @@ def test_bad_requests(tmp_path):
     assert ckptmgr.load(tmp_path / "a") == {"a": 1}
 
 
+@pytest.mark.processes
 def test_listing_imports_neither_torch_nor_boto3(tmp_path):
     write_run(tmp_path, [4])
     code = """

@@ -73,6 +73,7 @@ def resume_experts(rank):
     return model.router.weight.item(), model.expert.weight.tolist(), momentum.tolist()
 
 
+@pytest.mark.processes
 def test_a_format_2_checkpoint_gives_each_rank_its_own_expert():
     assert launch(resume_experts) == [(4, [[0, 0]], [[1, 1]]), (4, [[9, 9]], [[2, 2]])]
 

@@ -213,6 +213,7 @@ def one_of_each(device, has_trained):
     return keywords, lambda: [box, average.norms, *(each.state_dict() for each in objects)]
 
 
+@pytest.mark.libraries
 @pytest.mark.filterwarnings("ignore:Metric")
 def test_each_tensor_returns_to_the_kind_of_device_that_it_was_saved_from(
     tmp_path, monkeypatch, device
@@ -501,6 +502,7 @@ def resume_and_then_move(rank, root, kind):
     return bits(torch.rand(3, device=kind))
 
 
+@pytest.mark.processes
 def test_the_devices_random_stream_returns_though_the_model_moves_later(tmp_path, device):
     model = nn.Linear(2, 2, device=device)
     CheckpointManager(tmp_path, model=model).save(0)
@@ -629,5 +631,6 @@ def exchange_by_each_route(rank, root, kind):
     return said
 
 
+@pytest.mark.processes
 def test_ranks_exchange_tensors_that_are_on_a_device(tmp_path, device):
     assert launch(exchange_by_each_route, tmp_path, device) == [[], []]

@@ -51,6 +51,7 @@ def used():
     return {str(path.relative_to(PACKAGE)): {*names_in(path)} for path in PACKAGE.rglob("*.py")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("home", "name"), [(h, n) for h, names in HOMES.items() for n in names])
 def test_a_private_attribute_is_used_in_one_file(used, home, name):
     users = {path for path in used if name in used[path]}

@@ -59,6 +59,7 @@ def trained(directory, count=2, source=None, **keywords):
     return manager.checkpoints()
 
 
+@pytest.mark.processes
 @needs_git
 def test_the_commit_is_the_scripts_own(tmp_path, script, launch, monkeypatch):
     commit = git(script.parent, "rev-parse", "HEAD")
@@ -81,6 +82,7 @@ def test_the_commit_is_the_scripts_own(tmp_path, script, launch, monkeypatch):
     assert state(script) == (commit, True)
 
 
+@pytest.mark.processes
 @needs_git
 def test_git_is_asked_once_at_the_start(tmp_path, script, launch, monkeypatch):
     launch(script, "--lr", "0.1")
@@ -98,6 +100,7 @@ def test_git_is_asked_once_at_the_start(tmp_path, script, launch, monkeypatch):
     ]
 
 
+@pytest.mark.processes
 def test_without_git_nothing_is_said(tmp_path, launch, monkeypatch, caplog, capfd):
     monkeypatch.setenv("PATH", str(tmp_path))
     launch(__file__)
@@ -106,6 +109,7 @@ def test_without_git_nothing_is_said(tmp_path, launch, monkeypatch, caplog, capf
     assert metadata_of(tmp_path)["launch"]["commit"] is None
 
 
+@pytest.mark.processes
 def test_the_command_line_holds_no_secret_and_cannot_fail_a_save(tmp_path, launch, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hunter2-hub")
     secrets = ["--password", "hunter2", "--hf=hunter2-hub", "--s3", "hunter2-s3"]
@@ -117,6 +121,7 @@ def test_the_command_line_holds_no_secret_and_cannot_fail_a_save(tmp_path, launc
     assert len(" ".join(command)) < 8100
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", ["fork", "warm start"])
 def test_a_run_names_its_parent_through_requeues(tmp_path, launch, kind):
     launch(__file__, "--lr=1")
@@ -142,6 +147,7 @@ def test_a_warm_start_does_not_pass_for_a_fork_of_its_parent(tmp_path):
     assert manager.resume(parent.path) == 2
 
 
+@pytest.mark.processes
 @needs_git
 def test_weights_carry_only_the_commit_n_and_write_id(tmp_path, script, launch):
     launch(script, "--data=/private/place")

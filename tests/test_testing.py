@@ -29,6 +29,7 @@ def step(training, n):
     return training.last_loss
 
 
+@pytest.mark.slow
 def test_a_loop_that_registers_everything_passes_and_the_streams_are_kept():
     before = torch.get_rng_state()
     assert_exact_resume(build, step, steps=5)
@@ -94,5 +95,6 @@ def on_ranks(rank):
         assert_exact_resume(sharded, count, steps=2)
 
 
+@pytest.mark.processes
 def test_it_works_under_fsdp_and_raises_on_every_rank():
     launch(on_ranks)

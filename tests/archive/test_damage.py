@@ -13,6 +13,7 @@ from tests.helpers import assert_same, data_start
 DATA = {"a": torch.arange(40.0), "b": torch.arange(7), "text": "hello"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [ckptmgr.save, torch.save, save_deflated])
 def test_no_flipped_bit_or_cut_gives_a_wrong_load(tmp_path, save):
     path, rng = tmp_path / "a", random.Random(0)

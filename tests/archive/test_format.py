@@ -80,12 +80,14 @@ def test_listing_takes_at_most_two_small_reads_of_a_file(tmp_path, monkeypatch):
     assert max(reads) <= 4096
 
 
+@pytest.mark.slow
 def test_more_than_65535_records(tmp_path):
     ckptmgr.save(list(torch.arange(66_000)), tmp_path / "a")
     for load in (ckptmgr.load, torch.load):
         assert torch.equal(torch.stack(load(tmp_path / "a")), torch.arange(66_000))
 
 
+@pytest.mark.slow
 def test_a_record_and_an_offset_past_4_gib(tmp_path):
     free_memory = pytest.importorskip("psutil").virtual_memory().available
     if min(shutil.disk_usage(tmp_path).free, free_memory) < 6 << 30:

@@ -68,6 +68,7 @@ def test_follow_passes_over_what_went_or_was_scored_since_its_listing(disk, monk
     assert [info.write_id for info in checkpoints] == [manager.checkpoints()[-1].write_id]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keywords",
     [{}, {"keep": Keep(last=2, every=1, best=1, metric="fid"), "sharded": True}],

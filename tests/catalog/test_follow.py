@@ -162,6 +162,7 @@ def shared_run(request, tmp_path, monkeypatch):
     return request.getfixturevalue("s3").url
 
 
+@pytest.mark.processes
 def test_scores_land_though_the_evaluator_is_three_times_slower(shared_run):
     code = """
 import sys, ckptmgr
@@ -184,6 +185,7 @@ for info in ckptmgr.follow(sys.argv[1], unscored="fid", newest=True, until=12, t
     assert numbers(manager) == [3, 10, 11, 13]
 
 
+@pytest.mark.processes
 def test_the_example_pair_trains_and_scores_in_two_processes(shared_run):
     def command(script):
         return [sys.executable, REPO / "examples" / script, shared_run, "--epochs", "6"]

@@ -156,6 +156,7 @@ STEP = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=200 if os.environ.get("CKPTMGR_SOAK") else 15)
 @given(st.lists(RULE, min_size=1, max_size=2), st.lists(STEP, min_size=15, max_size=40))
 def test_each_prune_keeps_what_the_rules_give_for_the_whole_folder(rules, steps):

@@ -291,6 +291,7 @@ def test_a_folder_cannot_mirror_itself(disk):
         counting(disk, mirror=f"file://{disk}/")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("reachable", "status"), [(True, 0), (False, 1)])
 def test_a_script_that_just_ends_feeds_the_mirror_or_fails(disk, mirror, reachable, status):
     code = """
@@ -319,6 +320,7 @@ def on_nodes(rank, root, generation):
     return start, found
 
 
+@pytest.mark.processes
 def test_one_node_feeds_the_mirror_and_all_resume_from_it(tmp_path):
     assert launch(on_nodes, tmp_path, "old") == [(0, None)] * 2
     assert launch(on_nodes, tmp_path, "new") == [(1, 0)] * 2

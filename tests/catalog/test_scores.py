@@ -214,6 +214,7 @@ def test_average_takes_the_best_by_a_late_score(disk):
     assert ckptmgr.average(disk, best=2)["weight"].item() == 1
 
 
+@pytest.mark.processes
 def test_finish_exports_the_best_by_a_late_score(disk):
     model = torch.nn.Linear(1, 1, bias=False)
     export = {"formats": ["safetensors"], "weights": "best", "inputs": torch.ones(2, 1)}
@@ -261,6 +262,7 @@ def test_find_checkpoint_raises_for_an_empty_run(disk):
         ckptmgr.find_checkpoint(disk)
 
 
+@pytest.mark.processes
 def test_an_evaluator_needs_no_torch(disk):
     write_run(disk, [0])
     code = """

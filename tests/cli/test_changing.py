@@ -238,6 +238,7 @@ def save_in_shards(rank, root):
     job.manager(root / "shards", sharded=True).save(3, metrics={"loss": 1})
 
 
+@pytest.mark.processes
 def test_convert_makes_the_file_that_an_unsharded_save_would_have(cli, tmp_path):
     launch(save_in_shards, tmp_path)
     cli("convert", tmp_path / "shards", whole := tmp_path / "new/checkpoint-3.pth")
@@ -267,6 +268,7 @@ def test_average(cli, run, tmp_path):
         torch.testing.assert_close(mean, first.lerp(second, share))
 
 
+@pytest.mark.processes
 def test_export_builds_the_model_from_the_current_folder(cli, tmp_path, monkeypatch):
     training = train(tmp_path / "run")
     monkeypatch.chdir(tmp_path)

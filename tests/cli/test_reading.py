@@ -61,6 +61,7 @@ def test_ls_shows_other_tools_checkpoints_and_unreadable_ones(cli, tmp_path, buc
     assert rows[0]["marks"] == ["unreadable"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("command", [["ls"], ["verify"], ["prune", "--last=1", "--yes"]])
 def test_these_import_no_torch(run, command):
     code = (
@@ -108,6 +109,7 @@ def test_inspect_of_a_foreign_file_runs_nothing_and_masks_secrets(cli, tmp_path)
     assert "fractions.Fraction" in cli.stderr
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("on_terminal", [False, True])
 def test_text_from_a_file_is_neither_markup_nor_an_escape(tmp_path, on_terminal):
     nasty = "[bold]:smile:\x1b]0;title\x07\x9b2J\u202e\n"
@@ -140,6 +142,7 @@ def test_verify_names_the_damaged_tensor(cli, tmp_path, sharded):
     assert [each["ok"] for each in cli.json("verify", tmp_path, status=1)] == [1, 1, 1, 0, 1]
 
 
+@pytest.mark.slow
 def test_verify_notices_a_flip_in_any_byte(cli, tmp_path):
     ckptmgr.save({"x": torch.ones(2)}, path := tmp_path / "a.pth")
     for offset in range(0, path.stat().st_size, 3):
@@ -205,6 +208,7 @@ def test_every_command_has_examples_that_parse(cli):
             command.make_context(name, example.split()[1:])
 
 
+@pytest.mark.processes
 def test_the_module_and_the_script_are_one_command():
     script = os.path.join(os.path.dirname(sys.executable), "ckptmgr")
     for command in ([sys.executable, "-m", "ckptmgr"], [script]):

@@ -37,6 +37,7 @@ def test_best_picks_the_source(cli, scored, tmp_path, options, number):
     assert_same(dict(ckptmgr.load(tmp_path / "weights.pth")), dict(ckptmgr.load(path)["model"]))
 
 
+@pytest.mark.processes
 def test_export_takes_best(cli, scored, tmp_path):
     options = ["--model=tests.cli.test_scores:build", "-fsafetensors", "--input=x:2x4"]
     printed = cli("export", scored, tmp_path / "out", *options, "--best=reward", "--mode=max")

@@ -84,6 +84,7 @@ def loader_of(kind, data, workers="alone", **options):
     return KINDS[kind](**defaults | DATA[data]() | WORKERS[workers] | options)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("kind", "data", "workers"), rounds(QUICK, ALL))
 def test_a_run_in_legs_equals_one_that_never_met_a_manager(tmp_path, caplog, kind, data, workers):
     make = partial(loader_of, kind, data, workers)
@@ -91,6 +92,7 @@ def test_a_run_in_legs_equals_one_that_never_met_a_manager(tmp_path, caplog, kin
     assert not codes(caplog)
 
 
+@pytest.mark.processes
 def test_spawned_workers_go_on_too(tmp_path):
     make = partial(loader_of, "plain", "shuffled", num_workers=1)
     seen = launch(tmp_path, make, 2, seed=0)
@@ -98,6 +100,7 @@ def test_spawned_workers_go_on_too(tmp_path):
     assert seen == unregistered(make, 4)
 
 
+@pytest.mark.processes
 def test_torchdata_may_take_its_snapshots_seldom(tmp_path):
     make = partial(loader_of, "torchdata", "deferring", "workers", snapshot_every_n_steps=3)
     assert in_legs(tmp_path, make, [2, 4, 7]) == unregistered(make, 7)
@@ -116,6 +119,7 @@ def epochs(folder, make, stop, seed, limit):
     return seen
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("data", "workers", "limit"),
     [
@@ -189,6 +193,7 @@ def test_a_stream_from_datasets_begins_later_passes_at_its_start(tmp_path, is_sh
     assert in_legs(tmp_path, make, [2, 5, 7, 12]) == unregistered(make, 12)
 
 
+@pytest.mark.processes
 def test_a_replay_shows_a_progress_bar(tmp_path, monkeypatch, capsys):
     make = partial(loader_of, "plain", "stream")
     launch(tmp_path, make, 3, seed=0)
@@ -244,6 +249,7 @@ def test_a_registered_loader_is_measured_pickled_and_copied_as_before(tmp_path, 
         assert torch.cat([*twin]).tolist() == [*range(6)]
 
 
+@pytest.mark.processes
 def test_workers_end_with_the_loop_and_the_loader_as_before(tmp_path):
     gc.disable()
     try:
@@ -302,6 +308,7 @@ def indices(seen):
     return [int(sample) for batch, _ in seen for sample in batch]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("change", [{"num_workers": 1}, {"batch_size": 4}], ids=str)
 def test_other_workers_or_batches_finish_the_epoch_with_a_warning(tmp_path, caplog, kind, change):
@@ -313,6 +320,7 @@ def test_other_workers_or_batches_finish_the_epoch_with_a_warning(tmp_path, capl
     assert "ElasticLoader" in caplog.text
 
 
+@pytest.mark.processes
 def test_a_worker_is_seeded_as_it_was(tmp_path):
     class Seeded(Augmented):
         def __getitem__(self, index):

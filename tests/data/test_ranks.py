@@ -11,6 +11,8 @@ from tests.data.loading import Augmented, in_legs, unregistered
 from tests.distributed.launch import collect_codes, launch
 from tests.helpers import seed_all
 
+pytestmark = pytest.mark.processes
+
 
 def take(folder, loader, steps):
     manager = CheckpointManager(folder, state={"loader": loader})

@@ -88,6 +88,7 @@ def train(root, make, stop, seed):
     return seen
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("options", WORKERS, ids=["alone", "workers", "persistent"])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_loader_goes_on_exactly_from_every_step(tmp_path, kind, options):
@@ -100,6 +101,7 @@ def test_a_loader_goes_on_exactly_from_every_step(tmp_path, kind, options):
     assert [*chain(*legs)] == unbroken
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", LOADERS)
 def test_an_epoch_loop_gets_whole_epochs(tmp_path, kind):
     def run(root, stop):
@@ -134,6 +136,7 @@ def test_saving_a_loader_that_has_not_begun_draws_nothing_and_keeps_its_order(tm
     assert torch.equal(torch.cat([*again]), torch.cat([*loader]))
 
 
+@pytest.mark.processes
 def test_a_stream_goes_on_in_each_worker(tmp_path):
     def make():
         return StatefulDataLoader(Stream(), 2, num_workers=2)
@@ -142,6 +145,7 @@ def test_a_stream_goes_on_in_each_worker(tmp_path):
     assert legs == train(tmp_path / "b", make, 6, seed=0)
 
 
+@pytest.mark.processes
 def test_a_stream_is_replayed_on_another_number_of_workers(tmp_path, caplog):
     train(tmp_path, lambda: StatefulDataLoader(Stream(), 2), 2, seed=0)
     seen = train(tmp_path, lambda: StatefulDataLoader(Stream(), 2, num_workers=1), 3, seed=0)
@@ -170,6 +174,7 @@ class Counting:
         self.box.drawn = state["drawn"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_sampler_with_a_state_is_given_that(tmp_path, workers):
     def make():
@@ -179,6 +184,7 @@ def test_a_sampler_with_a_state_is_given_that(tmp_path, workers):
     assert [*chain(*legs)] == train(tmp_path / "b", make, 8, seed=0)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_its_own_two_methods_still_work(tmp_path, workers):
     def make():
@@ -219,6 +225,7 @@ def take(rank, root, steps, batch_size):
     return seen, loader.epoch
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("size", "padding"), [(3, 1), (1, 0)])
 def test_an_epoch_repeats_and_drops_nothing_when_the_ranks_change(tmp_path, size, padding):
     first = launch(take, tmp_path, 3, 2)
@@ -229,6 +236,7 @@ def test_an_epoch_repeats_and_drops_nothing_when_the_ranks_change(tmp_path, size
     assert sorted(seen) == sorted([*range(41), *seen[:padding]])
 
 
+@pytest.mark.processes
 def test_the_position_counts_what_was_handed_out_and_workers_do_not_matter():
     loader = ElasticLoader(Augmented(), 1, num_workers=2, prefetch_factor=3)
     batches = iter(loader)

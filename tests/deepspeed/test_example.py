@@ -8,6 +8,8 @@ from tests.deepspeed.jobs import start_deepspeed
 from tests.distributed.launch import launch
 from tests.helpers import REPO
 
+pytestmark = pytest.mark.libraries
+
 
 def example():
     start_deepspeed()

@@ -33,6 +33,8 @@ from tests.distributed.launch import collect_codes, launch
 from tests.helpers import assert_same, numbers, run_python
 from tests.trials import rounds
 
+pytestmark = pytest.mark.libraries
+
 LAYOUTS = rounds([2, 3], [0, 1, 2, 3])
 
 

@@ -24,7 +24,9 @@ from tests.deepspeed.jobs import (
 )
 from tests.distributed.launch import MODES, collect_codes, in_small_pieces, launch
 from tests.helpers import assert_same
-from tests.trials import SOAK, rounds
+from tests.trials import rounds
+
+pytestmark = pytest.mark.libraries
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 WARMUP = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 4, "total_num_steps": 9}}
@@ -239,6 +241,6 @@ def train_with_its_own_adams(rank, root):
             assert_close(found, expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.skipif(not SOAK, reason="DeepSpeed compiles them for minutes; set CKPTMGR_SOAK=1")
+@pytest.mark.soak  # DeepSpeed compiles them for minutes
 def test_deepspeeds_own_adams_resume_and_trade_places_with_torchs(tmp_path):
     launch(train_with_its_own_adams, tmp_path, limit_s=3000)

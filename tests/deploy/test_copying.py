@@ -12,6 +12,8 @@ from ckptmgr.deploy.copying import private_copy
 from tests.deploy.models import TwoInputs, needs_torchscript
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.libraries
+
 
 def compile_forward(module):
     module.forward = torch.compile(module.forward, backend="eager")

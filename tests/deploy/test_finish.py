@@ -18,6 +18,8 @@ from tests.deploy.models import QUICKEST, Branching, TwoInputs, manifest_in, nee
 from tests.distributed.launch import launch
 from tests.helpers import Training, numbers, run_python
 
+pytestmark = pytest.mark.libraries
+
 X = torch.linspace(-1, 1, 20).view(5, 4)
 
 

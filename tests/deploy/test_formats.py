@@ -28,7 +28,9 @@ from tests.deploy.models import (
     run,
 )
 from tests.helpers import assert_same, files_in
-from tests.trials import SOAK, figure
+from tests.trials import figure, in_soak
+
+pytestmark = pytest.mark.libraries
 
 RUNNABLE = possible("torchscript", "onnx", "pt2", "tvm")
 HAS_GPU = torch.cuda.is_available()
@@ -95,7 +97,7 @@ def test_a_conv_net_in_every_format(tmp_path, capfd):
 
 
 @needs_all
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [in_soak("fp32"), "fp16"])
 def test_two_inputs_and_a_dict_in_every_format(tmp_path, precision):
     model, dtype = TwoInputs(), {"fp32": torch.float32, "fp16": torch.float16}[precision]
     specs = [
@@ -179,7 +181,7 @@ def test_an_onnx_side_file_travels_with_its_graph(s3, monkeypatch):
 
 
 @needs_onnx
-@pytest.mark.skipif(not SOAK, reason="writes several GB; set CKPTMGR_SOAK=1")
+@pytest.mark.soak  # writes several GB
 @pytest.mark.parametrize("opset", [17, 18])
 def test_onnx_over_2_gib(tmp_path, opset):
     model = nn.Sequential(*(nn.Embedding(1_100_000, 512), nn.Linear(512, 2)))
@@ -193,6 +195,7 @@ def test_onnx_over_2_gib(tmp_path, opset):
 
 
 @needs("onnxruntime", "onnxscript", "transformers")
+@pytest.mark.soak
 def test_pretrained_distilbert(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 

@@ -36,7 +36,7 @@ from tests.integrations.transformers.trainers import (
     trainer_for,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 
 

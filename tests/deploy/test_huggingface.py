@@ -22,6 +22,9 @@ from ckptmgr.deploy.outputs import flatten
 from tests.deploy.models import manifest_in, needs_onnx, run
 from tests.helpers import assert_same, files_in
 from tests.integrations.transformers.trainers import VOCABULARY, llama, lora, tokenizer
+from tests.trials import in_soak
+
+pytestmark = pytest.mark.libraries
 
 IDS = torch.tensor([[5, 9, 3, 7], [4, 4, 8, 20]])
 
@@ -236,7 +239,7 @@ def test_finish_exports_the_best_adapter(tmp_path, base):
 
 
 @needs_onnx
-@pytest.mark.parametrize("build", [llama, t5])
+@pytest.mark.parametrize("build", [llama, in_soak(t5)])
 def test_a_stock_language_model_exports_as_it_is(tmp_path, build):
     def batch(size, length):
         inputs = {"input_ids": torch.randint(VOCABULARY, (size, length))}

@@ -16,6 +16,8 @@ from ckptmgr.deploy.parity import compare
 from tests.deploy.models import QUICKEST, Branching, manifest_in, needs_all, needs_torchscript
 from tests.helpers import files_in
 
+pytestmark = pytest.mark.libraries
+
 INF, NAN = float("inf"), float("nan")
 
 

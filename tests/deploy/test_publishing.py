@@ -22,6 +22,8 @@ from tests.deploy.models import manifest_in, needs_torchscript
 from tests.distributed.launch import launch
 from tests.helpers import files_in, get_bytes, put_bytes
 
+pytestmark = pytest.mark.libraries
+
 ENTRY = {"format": "safetensors", "device": "cpu", "verified": True, "max_error": 0.0}
 
 

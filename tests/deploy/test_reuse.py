@@ -26,7 +26,10 @@ from tests.deploy.models import (
 )
 from tests.helpers import put_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.libraries,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 needs_tvm = needs("tvm", "onnxruntime", "onnxscript")
 
 X, Y = torch.linspace(-1, 1, 24).view(2, 3, 4)

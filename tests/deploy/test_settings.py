@@ -16,6 +16,8 @@ from ckptmgr.deploy.outputs import flatten
 from tests.deploy.models import QUICKEST, Difference, needs_all
 from tests.helpers import REPO, run_python
 
+pytestmark = pytest.mark.libraries
+
 X = torch.ones(2, 4)
 IDS = {"name": "zebra", "shape": [2, 4], "dtype": "int8"}
 

@@ -17,6 +17,8 @@ from ckptmgr.distributed.rounds import Patience, Replies
 from tests.distributed.launch import launch
 from tests.helpers import Training, assert_same, counting, numbers
 
+pytestmark = pytest.mark.processes
+
 
 def full_disk(*arguments):
     raise OSError(errno.ENOSPC, "No space left on device")

@@ -42,6 +42,7 @@ def count_traffic(rank, root, count):
     return [each / size for each in traffic.values()]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("count", [1, 12])
 def test_each_rank_moves_its_share_of_a_file_that_torch_opens(tmp_path, count):
     read, written = zip(*launch(count_traffic, tmp_path, count, size=3), strict=True)
@@ -63,6 +64,7 @@ def count_buffers(rank, root):
     return sum(taken) / MIB
 
 
+@pytest.mark.processes
 def test_a_rank_snapshots_only_its_share(tmp_path):
     assert launch(count_buffers, tmp_path, size=3) == [40, 32, 32]
 
@@ -112,6 +114,7 @@ def with_every_feature(rank, root):
     assert_equal(loaded.state_dict(), saved.state_dict())
 
 
+@pytest.mark.processes
 def test_it_works_with_a_mirror_a_stop_signal_and_skip_frozen(tmp_path):
     launch(with_every_feature, tmp_path)
     assert list(torch.load(tmp_path / "mirror/checkpoint-0.pth")["model"]) == ["3", "4", "5"]
@@ -131,6 +134,7 @@ def on_separate_disks(rank, root):
         manager.save(1)
 
 
+@pytest.mark.processes
 def test_a_rank_that_cannot_see_the_folder_is_served_but_cannot_save(tmp_path):
     launch(on_separate_disks, tmp_path)
     assert os.listdir(tmp_path / "shared") == ["checkpoint-0.pth"]
@@ -148,6 +152,7 @@ def lose_a_writer(rank, root, after_the_probe):
     return numbers(manager)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("after_the_probe", "saved"), [(False, []), (True, [0])])
 def test_a_mount_that_loses_a_writers_bytes_commits_nothing(tmp_path, after_the_probe, saved):
     assert launch(lose_a_writer, tmp_path, after_the_probe) == [saved, saved]
@@ -179,6 +184,7 @@ def damage_each_share(rank, root):
     return sum("[damaged-checkpoint]" in each for each in said)
 
 
+@pytest.mark.processes
 def test_damage_in_any_ranks_share_makes_all_fall_back(tmp_path):
     assert launch(damage_each_share, tmp_path, size=3) == [3, 0, 0]
 
@@ -201,6 +207,7 @@ def misread_on_one(rank, root):
     return said
 
 
+@pytest.mark.processes
 def test_rank_0_has_the_last_word_on_what_another_rank_misreads(tmp_path):
     assert launch(misread_on_one, tmp_path) == [[], []]
 
@@ -223,6 +230,7 @@ def count_rounds(rank, root):
     return counts
 
 
+@pytest.mark.processes
 def test_a_save_or_resume_takes_only_a_few_rounds(tmp_path):
     assert launch(count_rounds, tmp_path)[0] == {"main": 5, "all": 6, "sharded": 5}
 

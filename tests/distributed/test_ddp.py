@@ -35,6 +35,7 @@ def train(rank, url, stop, keywords):
     return start, digest(training.model), digest(training.ema)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("store", "async_save"), [("local", False), ("s3", True)])
 def test_a_resumed_ddp_run_equals_an_unbroken_one(tmp_path, request, store, async_save):
     url, options = request.getfixturevalue("s3") if store == "s3" else (tmp_path, None)
@@ -66,6 +67,7 @@ def count_traffic(rank, root, relay):
     return [round(count / 80e6, 1) if count else None for count in traffic.values()]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("relay", [False, True])
 def test_only_rank_0_touches_the_folder_and_it_reads_the_file_once(tmp_path, relay):
     assert launch(count_traffic, tmp_path, relay, size=3) == [[1, 1], [None, None], [None, None]]
@@ -90,6 +92,7 @@ def own_state(rank, root):
     return expected, manager.resumed_from.metrics
 
 
+@pytest.mark.processes
 def test_each_rank_gets_its_own_streams_and_state_back(tmp_path):
     first, second = launch(own_state, tmp_path)
     assert not set(first[0]) & set(second[0])
@@ -108,6 +111,7 @@ def resume_and_log(rank, root):
     return manager.resume(), box["value"], messages
 
 
+@pytest.mark.processes
 def test_all_ranks_fall_back_together_and_only_rank_0_logs(tmp_path):
     write_run(tmp_path, [0, 1])
     damage(tmp_path, "checkpoint-1.pth")
@@ -126,6 +130,7 @@ def groups(rank, root):
     return manager.resume(), box["value"]
 
 
+@pytest.mark.processes
 def test_a_subgroup_and_a_solo_rank_work_side_by_side(tmp_path):
     assert launch(groups, tmp_path, size=3) == [(1, 0), (8, 1), (8, 2)]
     assert sorted(os.listdir(tmp_path)) == ["0", "1"]
@@ -153,6 +158,7 @@ def save_on_nodes(rank, root, steps, shared, async_save):
     return start, found, [(info.number, info.write_id) for info in manager.checkpoints()]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("async_save", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 def test_each_node_gets_the_same_checkpoints(tmp_path, shared, async_save):
@@ -161,6 +167,7 @@ def test_each_node_gets_the_same_checkpoints(tmp_path, shared, async_save):
     assert [number for number, _ in results[0][2]] == [2, 3]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("loss", ["disk", "newest", "damage"])
 def test_the_newest_good_copy_on_any_node_is_resumed(tmp_path, loss):
     launch(save_on_nodes, tmp_path, 2, False, False, size=3)
@@ -177,6 +184,7 @@ def roll_back_on_nodes(rank, root):
     return on_node(rank, root)[0].rollback(0)
 
 
+@pytest.mark.processes
 def test_a_node_that_missed_a_rollback_does_not_undo_it(tmp_path):
     launch(save_on_nodes, tmp_path, 2, False, False, size=3)
     assert launch(roll_back_on_nodes, tmp_path) == [1, 1]  # on the first node alone
@@ -202,6 +210,7 @@ def fail_on_second_node(rank, root, async_save):
     return after_failure, numbers(manager)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("async_save", [False, True])
 def test_no_node_prunes_until_all_have_committed(tmp_path, async_save):
     results = launch(fail_on_second_node, tmp_path, async_save, size=3)
@@ -219,6 +228,7 @@ with manager:
 """
 
 
+@pytest.mark.processes
 def test_a_manager_may_outlast_its_group_and_rank_0_may_host_the_store(tmp_path):
     address = f"tcp://127.0.0.1:{free_port()}"
     with ThreadPoolExecutor() as pool:
@@ -233,6 +243,7 @@ def first_draws(rank, root, seed):
     return (start, value), (random.random(), np.random.rand(), torch.rand(1).item()), messages
 
 
+@pytest.mark.processes
 def test_new_ranks_get_streams_of_their_own_that_a_second_launch_repeats(tmp_path):
     write_run(tmp_path, [4])
     expected = random.random(), np.random.rand(), torch.rand(1).item()

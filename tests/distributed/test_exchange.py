@@ -22,6 +22,8 @@ from tests.distributed.layouts import Job, assert_equal, by_name
 from tests.helpers import numbers
 from tests.s3_server import free_port
 
+pytestmark = pytest.mark.processes
+
 
 def train_during_the_exchange(rank, root):
     in_small_pieces()

@@ -7,6 +7,8 @@ from ckptmgr import CheckpointManager, MismatchError
 from tests.distributed.launch import MODES, launch
 from tests.distributed.layouts import LAYOUTS, Net, assert_equal
 
+pytestmark = pytest.mark.processes
+
 ADAPTER = ["calls", "gate.weight", "gate.bias"]
 
 

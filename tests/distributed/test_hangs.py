@@ -15,6 +15,8 @@ from ckptmgr.distributed import Coordinator, alarm, coordinator, hosts, keyvalue
 from tests.distributed.launch import launch
 from tests.helpers import counting, numbers
 
+pytestmark = pytest.mark.processes
+
 
 def meet_again(rank, store):
     size = dist.get_world_size()

@@ -18,6 +18,8 @@ from tests.distributed.launch import MODES, in_small_pieces, launch, through_a_r
 from tests.distributed.layouts import Job, Net, assert_equal, by_name, fsdp1, fsdp2
 from tests.helpers import REPO
 
+pytestmark = pytest.mark.processes
+
 
 def stop_and_resume(rank, root, layout):
     in_small_pieces()

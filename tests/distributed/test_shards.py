@@ -115,6 +115,7 @@ def spread_evenly(rank, root, layout):
     return sum(read)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_each_rank_writes_its_share_and_replicas_are_written_once(tmp_path, layout):
     read = launch(spread_evenly, tmp_path, layout, size=3)
@@ -183,6 +184,7 @@ def resume_one_damaged(rank, root):
     return Job("fsdp2").manager(root).resume()
 
 
+@pytest.mark.processes
 def test_all_ranks_fall_back_when_only_one_reads_the_damage(tmp_path):
     launch(train, tmp_path, 2, {})
     (shard,) = tmp_path.glob("checkpoint-1.*.1.shard")
@@ -221,6 +223,7 @@ def die_at(rank, root, victim, suffix):
         manager.save(start)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("victim", "suffix"), [(1, ".shard"), (0, ".pth")])
 def test_a_killed_save_leaves_the_old_checkpoint_and_its_litter_goes(tmp_path, victim, suffix):
     launch(train, tmp_path, 1, {})
@@ -285,6 +288,7 @@ def on_separate_disks(rank, root):
     return numbers(manager)
 
 
+@pytest.mark.processes
 def test_rank_0_serves_ranks_that_cannot_see_the_folder_but_commits_nothing_unseen(tmp_path):
     assert launch(on_separate_disks, tmp_path) == [[0], [0]]
 
@@ -310,6 +314,7 @@ def in_the_background(rank, root):
         manager.wait()
 
 
+@pytest.mark.processes
 def test_a_background_save_commits_by_itself_once_the_slowest_rank_is_done(tmp_path):
     launch(in_the_background, tmp_path)
     assert saves_in(tmp_path) == (["checkpoint-0.pth"], ["checkpoint-0.pth"] * 2)
@@ -327,6 +332,7 @@ def test_shards_need_one_folder(tmp_path):
         CheckpointManager(tmp_path, sharded=True, write_on="node")
 
 
+@pytest.mark.processes
 def test_shards_become_one_plain_file_without_a_process_group(tmp_path):
     launch(train, tmp_path / "run", 1, {})
     ckptmgr.save(ckptmgr.load(tmp_path / "run/checkpoint-0.pth"), tmp_path / "whole.pth")

@@ -7,7 +7,7 @@ import ckptmgr
 from ckptmgr import CheckpointManager
 from tests.helpers import assert_same, codes
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 
 class Run:

@@ -10,6 +10,8 @@ from ckptmgr import CheckpointError, CheckpointManager, DamagedError, NotFoundEr
 from tests.formats.writers import save_shards
 from tests.helpers import files_in
 
+pytestmark = pytest.mark.server
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -10,7 +10,7 @@ import ckptmgr
 from ckptmgr import CheckpointManager, DamagedError, MismatchError
 from tests.helpers import Training, assert_same, warned
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 BATCHES = list(torch.linspace(-1, 1, 48).view(3, 4, 4))
 

@@ -13,7 +13,7 @@ from tests.formats.test_libraries import tiny_gpt
 from tests.formats.writers import counting_reads
 from tests.helpers import assert_same, codes
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 IDS = torch.arange(6)
 SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}

@@ -11,7 +11,8 @@ import torch
 from ckptmgr import list_checkpoints
 from tests.distributed.launch import launch
 from tests.helpers import REPO, assert_same
-from tests.trials import SOAK
+
+pytestmark = pytest.mark.libraries
 
 FRAMEWORKS = ("accelerate", "fabric")
 STOPS = (3, 5, 7, 12)
@@ -46,7 +47,7 @@ def test_prepared_objects_resume_exactly_on_two_ranks(runs, framework):
         assert_same(stopped[key], unbroken[key])
 
 
-@pytest.mark.skipif(not SOAK, reason="fine-tunes a real model three times; set CKPTMGR_SOAK=1")
+@pytest.mark.soak  # fine-tunes a real model three times
 def test_lora_on_a_pretrained_model_is_killed_resumed_exported_and_opened():
     command = [sys.executable, REPO / "examples/finetune_lora.py"]
     result = subprocess.run(command, capture_output=True, text=True)

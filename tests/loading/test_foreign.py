@@ -167,6 +167,7 @@ def test_what_only_one_side_has_is_reported(tmp_path, caplog, saved):
     assert "scheduler" not in caplog.text
 
 
+@pytest.mark.processes
 def test_a_requeue_goes_on_from_the_runs_own_newest(tmp_path, saved):
     (old := tmp_path / "old").mkdir()
     for epoch in (9, 10):

@@ -9,6 +9,8 @@ from tests.formats.writers import save_legacy
 from tests.helpers import Training, assert_same
 from tests.loading.test_foreign import mae_style
 
+pytestmark = pytest.mark.processes
+
 
 def take_in(rank, root):
     def seen(name):

@@ -154,6 +154,7 @@ def test_a_new_layer_may_have_a_group_of_its_own(tmp_path, at, kind):
     assert build(grown_net()) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -280,6 +281,7 @@ def grow_on_ranks(rank, folder):
 LAYOUTS = {"ddp": "main", "fsdp2": "all", "fsdp1": "main", "zero": "all"}
 
 
+@pytest.mark.processes
 @one_read
 def test_it_grows_on_ranks_as_it_does_alone(tmp_path):
     def alone(model):

@@ -48,6 +48,7 @@ def peak_of_a_load(rank, root, source):
     return extra
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("source", ["own", "init_from", "foreign"])
 def test_a_rank_that_does_not_read_holds_no_copy(tmp_path, source):
     model = large(1.0, 5)
@@ -72,6 +73,7 @@ print(manager.resume(), model[0][0].min().item())
 """
 
 
+@pytest.mark.processes
 def test_a_host_that_cannot_hold_the_file_resumes_it(tmp_path):
     CheckpointManager(tmp_path, model=large(1.0, 1)).save(0)
     result = run_python(UNDER_A_LIMIT, tmp_path)

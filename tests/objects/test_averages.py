@@ -75,12 +75,14 @@ def build(kind):
     return {"model": model, "optimizer": optimizer, "model_ema": ema}, take_step
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_average_resumes_exactly(tmp_path, caplog, kind):
     assert_goes_on_exactly(tmp_path, lambda: build(kind))
     assert "ckptmgr" not in caplog.text
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("kind", KINDS)
 @one_read
 def test_use_ema_average_and_export_take_its_weights(tmp_path, kind):
@@ -102,6 +104,7 @@ def test_use_ema_average_and_export_take_its_weights(tmp_path, kind):
     assert weights(keywords["model"]) == live
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS[2:])
 def test_use_ema_reads_what_a_script_saved_itself(tmp_path, kind):
     keywords, take_step = build(kind)
@@ -112,6 +115,7 @@ def test_use_ema_reads_what_a_script_saved_itself(tmp_path, kind):
     assert torch.equal(flat(model.parameters()), expected)
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 def test_use_ema_finds_an_average_in_state(tmp_path, kind):
     keywords, take_step = build(kind)
@@ -122,6 +126,7 @@ def test_use_ema_finds_an_average_in_state(tmp_path, kind):
     assert torch.equal(flat(model.parameters()), expected)
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("in_state", [False, True])
 def test_an_average_that_a_script_saved_itself_resumes(tmp_path, caplog, kind, in_state):
@@ -145,6 +150,7 @@ def test_an_average_with_no_state_dict_may_be_in_state(tmp_path):
     assert weights(again.ema) == weights(saved.ema)
 
 
+@pytest.mark.libraries
 def test_a_list_of_the_trainable_and_tied_parameters_finds_its_keys(tmp_path):
     from diffusers.training_utils import EMAModel
 
@@ -162,6 +168,7 @@ def test_a_list_of_the_trainable_and_tied_parameters_finds_its_keys(tmp_path):
     assert model[2].weight.unique().tolist() == [2]
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 def test_init_from_starts_the_average_too(tmp_path, kind):
     path = CheckpointManager(tmp_path / "base", model=net(0)).save(0)
@@ -172,6 +179,7 @@ def test_init_from_starts_the_average_too(tmp_path, kind):
         assert torch.equal(flat(parameters()), flat(net(0).parameters())), place
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_average_that_the_file_lacks_starts_from_it(tmp_path, kind):
     CheckpointManager(tmp_path, model=net(0)).save(0)
@@ -180,6 +188,7 @@ def test_an_average_that_the_file_lacks_starts_from_it(tmp_path, kind):
     assert torch.equal(flat(parameters()), flat(net(0).parameters()))
 
 
+@pytest.mark.libraries
 def test_an_average_in_state_starts_from_the_module_that_it_follows(tmp_path):
     CheckpointManager(tmp_path, model=net(0), state={"critic": net(1)}).save(0)
     ema, _, parameters = average("torch_ema", critic := net(2))
@@ -188,6 +197,7 @@ def test_an_average_in_state_starts_from_the_module_that_it_follows(tmp_path):
     assert torch.equal(flat(parameters()), flat(net(1).parameters()))
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("way", ["allow_missing", "init_from"])
 def test_an_average_of_one_of_the_models_modules_starts_from_it(tmp_path, caplog, kind, way):
@@ -202,6 +212,7 @@ def test_an_average_of_one_of_the_models_modules_starts_from_it(tmp_path, caplog
     assert "stale-copy" not in codes(caplog)
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("kind", ["torch", "diffusers"])
 @pytest.mark.parametrize("way", ["resume", "allow_missing", "init_from"])
 def test_an_average_that_does_not_fit_is_a_mismatch(tmp_path, kind, way):
@@ -240,6 +251,7 @@ def test_copies_that_a_load_leaves_stale_are_named(tmp_path, caplog, way):
     assert sorted(named) == ["optimizer.masters.0", "teacher.0.weight"]
 
 
+@pytest.mark.libraries
 def test_a_warm_start_with_no_other_copy_is_silent(tmp_path, caplog):
     path = CheckpointManager(tmp_path, model=net(0)).save(0)
     keywords, _ = build("ema-pytorch")

@@ -1,7 +1,6 @@
 """Real libraries' layers, optimizers, metrics and loaders resume bit for bit, and in silence."""
 
 import io
-import os
 import pickle
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,11 @@ from ckptmgr import CheckpointError, CheckpointManager, MismatchError, load_weig
 from tests.helpers import one_read
 from tests.objects.runs import X, assert_goes_on_exactly, net, step, training, weights
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("either_read")]
+pytestmark = [
+    pytest.mark.libraries,
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("either_read"),
+]
 WIDE = torch.linspace(-1, 1, 256).reshape(4, 64)
 
 
@@ -205,7 +208,7 @@ def test_an_optimizer_that_holds_objects(tmp_path, caplog, name):
     assert not caplog.text
 
 
-@pytest.mark.skipif(not os.environ.get("CKPTMGR_SOAK"), reason="the sweep runs under `make soak`")
+@pytest.mark.soak
 @one_read
 def test_all_of_pytorch_optimizer_that_trains_with_its_defaults(tmp_path, caplog):
     by_torch, resumed, failures = [], [], {}

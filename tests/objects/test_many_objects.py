@@ -56,6 +56,7 @@ def calls_in_a_save_and_two_resumes(folder, build, size):
     return next(tally)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [generators, an_optimizer_for_each_parameter, modules])
 def test_each_further_object_costs_the_same(tmp_path, build):
     calls_in_a_save_and_two_resumes(tmp_path / "imports", build, 1)

@@ -193,6 +193,7 @@ def test_a_healthy_run_is_silent(tmp_path, caplog, make):
     assert not caplog.text
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("grows_first", [False, True])
 def test_a_transformers_model_with_dynamic_rope_is_silent(tmp_path, caplog, grows_first):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -292,6 +293,7 @@ def on_two_ranks(rank, root):
         test(folder())
 
 
+@pytest.mark.processes
 @one_read
 def test_the_same_holds_on_two_ranks(tmp_path):
     launch(on_two_ranks, tmp_path)

@@ -140,6 +140,7 @@ class Script:
         return self.train(start, stop)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_changed_schedule_goes_on_as_an_unbroken_run_would(tmp_path, caplog, name):
     script = partial(Script, SCHEDULES[name])
@@ -398,6 +399,7 @@ def on_two_ranks(rank, folder):
     return Script(n=14, rate=0.2).run(folder, 6)
 
 
+@pytest.mark.processes
 def test_after_a_change_in_the_number_of_ranks_the_checkpoint_wins(tmp_path, caplog):
     expected = Script(n=14, rate=0.2).unbroken(4, 10)
     assert launch(on_two_ranks, tmp_path) == [expected[:8]] * 2
@@ -471,6 +473,7 @@ AVERAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AVERAGES)
 def test_an_averages_decay_is_a_setting(tmp_path, caplog, name):
     build, read = AVERAGES[name]

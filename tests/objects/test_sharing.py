@@ -129,6 +129,7 @@ def test_frames_are_stored_once_and_two_buffers_share_them(tmp_path):
     assert first[2] is second[0]
 
 
+@pytest.mark.slow
 @one_read
 def test_each_further_transition_costs_the_same_and_keeps_its_types(tmp_path):
     def calls(length):
@@ -297,6 +298,7 @@ def share_on_ranks(rank, root):
             endless.save(0)
 
 
+@pytest.mark.processes
 @one_read
 def test_every_rank_gets_back_what_it_shared_in_every_mode(tmp_path):
     launch(share_on_ranks, tmp_path)

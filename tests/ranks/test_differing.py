@@ -26,6 +26,9 @@ from ckptmgr.cli.commands import main
 from tests.distributed.launch import MODES, collect_codes, in_small_pieces, launch
 from tests.distributed.layouts import assert_equal
 from tests.helpers import codes, data_start, seed_all
+from tests.trials import in_soak
+
+pytestmark = pytest.mark.processes
 
 WIDTH = 70  # a weight is then too large to count as small
 
@@ -168,11 +171,16 @@ def resume_twice(rank, builds, root, policies):
 
 
 @pytest.mark.host_only("FSDP cannot run on the second device")
-@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize("async_save", [in_soak(False), True])
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_run_goes_on_bit_for_bit_in_every_mode(tmp_path, build, async_save):
     modes = [*MODES.values(), {"write_on": "node"}, {"mirror": True}]
     launch(resume_twice, [build], tmp_path, [m | {"async_save": async_save} for m in modes])
+
+
+@pytest.mark.parametrize("build", [real_muon, sliced_momentum])
+def test_a_run_goes_on_bit_for_bit_after_blocking_saves(tmp_path, build):
+    launch(resume_twice, [build], tmp_path, [*MODES.values()])
 
 
 @pytest.mark.skipif(torch.get_default_device().type == "cpu", reason="runs under --device")

@@ -18,6 +18,8 @@ from tests.distributed.launch import MODES, collect_warnings, in_small_pieces, l
 from tests.distributed.layouts import assert_equal
 from tests.helpers import codes
 
+pytestmark = pytest.mark.processes
+
 
 def layer(seed):
     torch.manual_seed(seed)

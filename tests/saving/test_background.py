@@ -106,6 +106,7 @@ ckptmgr.CheckpointManager(sys.argv[1], state=state, async_save=True).save(0)
 """
 
 
+@pytest.mark.processes
 def test_a_script_that_just_ends_completes_its_save(tmp_path):
     result = run_python(ENDS_WITHOUT_WAITING, tmp_path, "work")
     assert result.returncode == 0
@@ -114,6 +115,7 @@ def test_a_script_that_just_ends_completes_its_save(tmp_path):
     assert torch.load(tmp_path / "checkpoint-0.pth")["x"].sum() == 5_000_000
 
 
+@pytest.mark.processes
 def test_a_script_whose_last_save_fails_exits_with_an_error(tmp_path):
     result = run_python(ENDS_WITHOUT_WAITING, tmp_path, "fail")
     assert result.returncode == 1
@@ -125,6 +127,7 @@ def fail_in_a_worker(directory):
     counting(directory, async_save=True)[0].save(0)
 
 
+@pytest.mark.server
 def test_so_does_a_forked_worker(tmp_path):
     (worker := CONTEXT.Process(target=fail_in_a_worker, args=[tmp_path])).start()
     worker.join()

@@ -62,6 +62,7 @@ def leave_a_dead_peer(rank, root):
     return numbers(manager)
 
 
+@pytest.mark.processes
 def test_a_rank_that_is_leaving_does_not_wait_out_the_timeout(tmp_path):
     assert launch(leave_a_dead_peer, tmp_path, survivors=1) == [[]]
 
@@ -190,6 +191,7 @@ def on_a_full_disk(rank, root, mode, async_save):
     return numbers(manager)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("mode", "async_save"), [("main", True), ("all", False), ("sharded", True)]
 )

@@ -66,6 +66,7 @@ def totals(sizes, *columns):
     return found
 
 
+@pytest.mark.slow
 def test_1024_ranks_get_equal_runs_that_cover_the_file_and_rank_0_has_its_end():
     first, *others = plans(replicated(entries(256), 1024), 1024, "all")
     chunks = [chunk for plan in (*others, first) for chunk in plan.chunks]

@@ -101,6 +101,7 @@ def on_different_clocks(rank, root):
     return None
 
 
+@pytest.mark.processes
 def test_rank_0s_clock_stops_all_ranks_at_one_step(tmp_path):
     first, second = launch(on_different_clocks, tmp_path)
     assert first == second

@@ -116,6 +116,7 @@ def test_calls_too_far_apart_draw_one_warning(tmp_path, monkeypatch, caplog):
     assert [message[:33] for message in caplog.messages] == ["100 s passed without a call of sa"]
 
 
+@pytest.mark.processes
 def test_a_forked_child_that_is_no_worker_dies_of_the_signal_as_usual(tmp_path):
     with counting(tmp_path, **STOP)[0]:
         fork = multiprocessing.get_context("fork")
@@ -125,6 +126,7 @@ def test_a_forked_child_that_is_no_worker_dies_of_the_signal_as_usual(tmp_path):
     assert child.exitcode == -signal.SIGUSR1
 
 
+@pytest.mark.processes
 def test_persistent_workers_do_not_hold_up_the_exit(tmp_path):
     code = """
 import sys, torch, ckptmgr
@@ -161,6 +163,7 @@ class Decoder(torch.utils.data.Dataset):
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+@pytest.mark.processes
 def test_a_worker_outlives_a_stop_signal_and_can_end_its_own_children(tmp_path):
     options = {"num_workers": 1, "batch_size": None, "multiprocessing_context": "fork"}
     with counting(tmp_path, stop_signals=["SIGTERM", "SIGUSR1"])[0]:
@@ -172,6 +175,7 @@ def stick(is_stuck):
     threading.Event().wait(60)
 
 
+@pytest.mark.processes
 def test_the_trainer_can_end_a_worker_that_is_stuck(tmp_path, caplog):
     fork = multiprocessing.get_context("fork")
     with counting(tmp_path, stop_signals=["SIGTERM"])[0]:
@@ -197,6 +201,7 @@ def signal_one_rank(rank, root):
     return None
 
 
+@pytest.mark.processes
 def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path):
     results = launch(signal_one_rank, tmp_path, size=3)
     assert results == [(results[0][0], [results[0][0]])] * 3
@@ -234,6 +239,7 @@ def slurm(tmp_path):
             process.kill()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("signalled", ["the batch script", "every process"])
 def test_a_pre_empted_job_with_loader_workers_saves_and_resumes_elsewhere(slurm, signalled):
     job = slurm.start("first disk", "--steps=1000000")
@@ -253,6 +259,7 @@ def test_a_pre_empted_job_with_loader_workers_saves_and_resumes_elsewhere(slurm,
     assert saved_in(slurm.root / "empty disk") == [last + 1]
 
 
+@pytest.mark.processes
 def test_a_job_that_diverged_is_not_retried(slurm):
     job = slurm.start("disk", "--lr=1e9")
     output = job.stdout.read()

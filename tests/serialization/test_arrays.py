@@ -105,6 +105,7 @@ def resume_on_ranks(rank, root):
         assert_resumes(root / mode, rank + 1, size=4000, async_save=mode == "main", **policy)
 
 
+@pytest.mark.processes
 def test_they_pass_between_ranks_in_pieces(tmp_path):
     launch(resume_on_ranks, tmp_path)
 

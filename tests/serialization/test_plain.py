@@ -128,6 +128,7 @@ TREES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(TREES)
 def test_whatever_save_accepts_loads(tmp_path_factory, tree):
     path = tmp_path_factory.getbasetemp() / "tree"

@@ -105,6 +105,7 @@ def test_a_run_saves_prunes_resumes_and_rolls_back(place):
     assert numbers(manager) == [1]
 
 
+@pytest.mark.processes
 def test_without_fcntl_the_import_says_which_systems_work():
     result = run_python("import sys; sys.modules['fcntl'] = None; import ckptmgr")
     assert "ImportError: ckptmgr needs Linux, macOS or WSL" in result.stderr

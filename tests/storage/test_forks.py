@@ -12,6 +12,8 @@ from ckptmgr.storage import open_folder
 from tests.helpers import get_bytes, put_bytes
 from tests.trials.syscalls import intercept
 
+pytestmark = pytest.mark.processes
+
 
 @contextmanager
 def files_of_a_worker(directory):

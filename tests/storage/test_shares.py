@@ -57,6 +57,7 @@ def test_the_shares_make_one_file(shared, size):
     assert get_bytes(folders[1], "a") == data
 
 
+@pytest.mark.processes
 def test_processes_write_one_file(shared):
     folder, data = open_folder(*shared), random.Random(0).randbytes(CHUNK + 5)
     with multiprocessing.get_context("fork").Pool(2) as pool, folder.create("a", len(data)) as up:

@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import REPO
 
+pytestmark = pytest.mark.slow
+
 UNSHARE = ["unshare", "--user", "--map-root-user", "--mount"]
 PRELUDE = """
 import os, subprocess, sys, ckptmgr

@@ -15,6 +15,8 @@ from tests.helpers import counting
 from tests.trials import figure
 from tests.trials.syscalls import intercept
 
+pytestmark = pytest.mark.slow
+
 
 class Fault:
     """Once armed, fails call N: once, for good, or once after the call has taken effect."""

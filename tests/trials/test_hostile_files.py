@@ -22,6 +22,8 @@ from tests.formats.writers import save_dcp, save_legacy
 from tests.helpers import Training, assert_same, counting, data_start, numbers, run_python
 from tests.trials import figure, rounds
 
+pytestmark = pytest.mark.slow
+
 DATA = {"w": [torch.arange(3000.0) + 1, torch.arange(5) + 1], "array": np.ones(3), "n": deque([1])}
 
 

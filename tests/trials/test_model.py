@@ -22,6 +22,8 @@ from tests.catalog.test_mirror import Link
 from tests.helpers import counting, damage
 from tests.trials import figure, rounds
 
+pytestmark = pytest.mark.slow
+
 KEEP = 3
 
 

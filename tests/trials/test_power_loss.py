@@ -128,7 +128,10 @@ def broken_promises(tmp_path, monkeypatch, without_line=None):
     return broken, len(disk.crashes)
 
 
-pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc"),
+]
 
 
 def test_no_crash_breaks_a_promise(tmp_path, monkeypatch):

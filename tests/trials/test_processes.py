@@ -14,6 +14,8 @@ from tests.helpers import counting
 from tests.s3_server import MINIO
 from tests.trials import figure, rounds
 
+pytestmark = pytest.mark.slow
+
 
 def train_until_killed(directory, async_save, pipe):
     acknowledge = lambda stats: pipe.send(stats.number)  # noqa: E731

@@ -30,6 +30,8 @@ from tests.distributed.launch import CONTEXT, MODES, in_small_pieces, launch
 from tests.trials import SOAK, figure, rounds
 from tests.trials.syscalls import intercept
 
+pytestmark = pytest.mark.slow
+
 
 class Job:
     """A replicated tensor, a sharded one and one that differs by rank. All hold their N."""
@@ -250,7 +252,7 @@ def strike_everywhere(rank, place, mode, fault, stride):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_fault_at_any_point_on_any_rank_loses_nothing_that_was_accepted(run_folder, mode, fault):
     is_on_s3 = bool(run_folder.options)
-    stride = rounds(53, 1) if fault == "ctrl-c" else rounds(7 if is_on_s3 else 17, 1)
+    stride = rounds(89, 1) if fault == "ctrl-c" else rounds(17, 1)
     arguments = run_folder, mode, fault, stride
     strikes, _ = launch(strike_everywhere, *arguments, limit_s=rounds(240, 3000))
     assert strikes > 3

@@ -90,6 +90,7 @@ def test_sources_must_exist_and_agree(run):
         average(None)
 
 
+@pytest.mark.processes
 def test_memory_stays_under_two_models(tmp_path):
     ckptmgr.save({str(n): torch.ones(2_500_000) for n in range(20)}, tmp_path / "a")
     for number in range(4):

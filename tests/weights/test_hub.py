@@ -40,6 +40,7 @@ def resnet18():
     return named(**stem, **stages, fc=nn.Linear(512, 1000))
 
 
+@pytest.mark.server
 @pytest.mark.parametrize(
     "source",
     [
@@ -54,6 +55,7 @@ def test_resnet18(tmp_path, monkeypatch, source):
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
 
 
+@pytest.mark.libraries
 def test_distilgpt2():
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -109,6 +109,7 @@ def test_another_format_is_refused(tmp_path):
         load_safetensors(tmp_path / "a.safetensors")
 
 
+@pytest.mark.processes
 def test_the_file_is_in_memory_once(tmp_path):
     safetensors.torch.save_file({str(n): torch.ones(2_500_001) for n in range(20)}, tmp_path / "a")
     assert 0.95 < peak_bytes(f"ckptmgr.load_safetensors('{tmp_path}/a')") / 200e6 < 1.4

@@ -46,6 +46,7 @@ _OF_MODULES = frozenset(
         "_trainer",
         "_current_fx_name",
         "_metric_attributes",
+        "_compile_kwargs",
     }
 )
 _OF_METRICS = ("_computed", "_forward_cache")  # results, which follow from the states

@@ -8,6 +8,8 @@ import torch
 
 from tests.helpers import REPO, assert_same
 
+pytestmark = pytest.mark.libraries
+
 EXAMPLE = REPO / "examples/train_lightning.py"
 
 

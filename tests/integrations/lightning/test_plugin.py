@@ -19,7 +19,7 @@ from ckptmgr.storage import local, open_folder
 from tests.distributed.launch import launch
 from tests.helpers import assert_same, codes, damage, files_in, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 DATA = torch.utils.data.DataLoader(torch.eye(4), 2)
 
 

@@ -16,9 +16,8 @@ from ckptmgr.integrations.lightning import manage
 from tests.distributed.launch import launch
 from tests.helpers import assert_same, codes, numbers, run_python
 from tests.integrations.lightning.jobs import At, Job, Module, Noisy, broken
-from tests.trials import SOAK
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 
 class Sharded(Module):
@@ -105,7 +104,7 @@ def test_a_trainer_that_is_pickled_for_a_spawned_rank_is_still_managed(tmp_path)
         assert numbers(manager) == [1, 3]
 
 
-@pytest.mark.skipif(not SOAK, reason="imports Lightning anew; set CKPTMGR_SOAK=1")
+@pytest.mark.soak  # imports Lightning anew
 def test_ranks_that_lightning_forks_report_back(tmp_path):
     code = f"""
 import functools, signal

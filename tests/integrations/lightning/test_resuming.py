@@ -17,7 +17,7 @@ from tests.helpers import assert_same, codes, damage, files_in, numbers
 from tests.integrations.lightning.jobs import At, Job, Module, Noisy, Stream, broken
 from tests.trials import rounds
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 
 class Plateau(Module):

@@ -14,7 +14,7 @@ from ckptmgr.integrations.lightning import manage
 from tests.helpers import assert_same, codes, files_in, numbers
 from tests.integrations.lightning.jobs import Job, Module, Noisy, broken
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 
 
 class Scored(Module):

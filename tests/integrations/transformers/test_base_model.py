@@ -19,6 +19,8 @@ from tests.integrations.transformers.trainers import (
     weights,
 )
 
+pytestmark = pytest.mark.libraries
+
 
 def loaded(base):
     return LlamaForCausalLM.from_pretrained(base)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import accelerate
+import pytest
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -20,6 +21,8 @@ from tests.integrations.transformers.trainers import (
     trainer_for,
 )
 from tests.trials import rounds
+
+pytestmark = pytest.mark.libraries
 
 BEST = {
     "eval_strategy": "steps",

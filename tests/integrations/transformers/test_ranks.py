@@ -31,6 +31,8 @@ from tests.integrations.transformers.trainers import (
 )
 from tests.trials import rounds
 
+pytestmark = pytest.mark.libraries
+
 MASKING = {"data_collator": masking}
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
 RUNS = {

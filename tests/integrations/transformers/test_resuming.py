@@ -31,6 +31,8 @@ from tests.integrations.transformers.trainers import (
 )
 from tests.trials import rounds
 
+pytestmark = pytest.mark.libraries
+
 MASKING = {"data_collator": masking}
 RUNS = {
     "plain": {},

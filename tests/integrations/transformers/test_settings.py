@@ -18,6 +18,8 @@ from tests.integrations.transformers.trainers import (
     weights,
 )
 
+pytestmark = pytest.mark.libraries
+
 SCORES = [3.0, 1.0, 5.0, 2.0, 4.0, 0.5, 0.25, 0.75]
 """By step."""
 

@@ -9,6 +9,8 @@ from tests.helpers import assert_same
 from tests.integrations.transformers.trainers import broken, llama, train, trl_trainer, unbroken
 from tests.objects.extras.runs import extras_in
 
+pytestmark = pytest.mark.libraries
+
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])

@@ -429,6 +429,7 @@ def a_flag_that_goes_with_the_mode():
     return keywords, step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDS)
 def test_it_resumes_exactly_and_in_silence(tmp_path, caplog, build):
     assert_resumes_twice(tmp_path, build)
@@ -468,6 +469,7 @@ def test_a_rollback_takes_back_what_changed_after_the_save(tmp_path, caplog, bui
     assert "extras-not-restored" not in codes(caplog)
 
 
+@pytest.mark.processes
 def test_values_are_filled_in_place_where_training_did_that(tmp_path):
     launch(tmp_path, a_plain_object, 2)
     replay = Replay()

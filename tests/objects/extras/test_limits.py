@@ -78,6 +78,7 @@ def test_what_has_not_changed_is_the_scripts(tmp_path, caplog):
     assert not caplog.text
 
 
+@pytest.mark.processes
 def test_a_value_that_the_script_now_builds_otherwise_wins_once(tmp_path, caplog):
     def run(start, stop):
         model = Counting(start)
@@ -95,6 +96,7 @@ def test_a_value_that_the_script_now_builds_otherwise_wins_once(tmp_path, caplog
     assert codes(caplog) == ["settings-overwritten"]
 
 
+@pytest.mark.processes
 def test_the_script_may_change_the_rate_of_an_inner_optimizer(tmp_path, caplog):
     def run(rate, stop):
         agent = Box(optimizer=optim.Adam((model := net()).parameters(), rate))
@@ -261,6 +263,7 @@ class Tripwire:
         vars(self)[name] = value
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("named", [Tripwire, subprocess.Popen, argparse.ArgumentParser, None])
 def test_no_code_runs_and_only_the_holders_own_classes_are_rebuilt(tmp_path, monkeypatch, named):
     name = (named.__module__, named.__qualname__) if named else ("this", "Poem")
@@ -320,6 +323,7 @@ def test_a_layers_cache_of_another_size_stays_the_scripts(tmp_path, caplog):
     assert "model.0.cache" in warned(caplog, "extras-not-restored")
 
 
+@pytest.mark.processes
 def test_a_resume_from_another_run_lists_the_extras(tmp_path, caplog):
     launch(tmp_path / "parent", lambda: training(Counting()), 2)
     manager = CheckpointManager(tmp_path / "fork", **training(Counting())[0])

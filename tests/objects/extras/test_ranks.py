@@ -21,6 +21,8 @@ from tests.helpers import codes, warned
 from tests.objects.extras import runs
 from tests.objects.extras.test_exact import Sam
 
+pytestmark = pytest.mark.processes
+
 WIDTH = 70  # a weight is then too large to count as small
 
 

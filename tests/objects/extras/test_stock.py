@@ -7,7 +7,7 @@ from torch import nn
 from ckptmgr import CheckpointManager
 from tests.objects.extras.runs import extras_in
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
 IDS = torch.arange(8).reshape(2, 4)
 SIZES = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}

@@ -37,7 +37,7 @@ from ckptmgr.serialization.plain import is_wrapper_subclass
 _MOST_ITEMS = 100  # that are stored one by one, and not as the whole container
 
 
-class Change(NamedTuple):
+class Alteration(NamedTuple):
     """One difference from the baseline."""
 
     holder: Node
@@ -53,7 +53,7 @@ class Change(NamedTuple):
         return (*self.holder.path, self.label)
 
 
-class Comparison:
+class ChangeFinder:
     """Compares each node at most once. What was `stored` earlier always counts as changed."""
 
     def __init__(self, baseline: Baseline, places: Places, stored: Iterable[KeyPath]) -> None:
@@ -67,9 +67,9 @@ class Comparison:
         self.with_new_hooks: list[KeyPath] = []
         """The modules that have gained a hook."""
 
-    def changes_in(self, nodes: Iterable[Node]) -> list[Change]:
+    def changes_in(self, nodes: Iterable[Node]) -> list[Alteration]:
         """Return the changes in some nodes and in all that they still hold."""
-        changes: list[Change] = []
+        changes: list[Alteration] = []
         self._pending = list(nodes)
         for node in self._pending:  # it grows meanwhile
             value = node.get()
@@ -82,21 +82,21 @@ class Comparison:
             elif node.kind is Kind.CONTAINER:
                 changes += self._in_container(node, value, stored)
             else:
-                changes.append(Change(node, FILLED, value, None if FILLED in stored else node))
+                changes.append(Alteration(node, FILLED, value, None if FILLED in stored else node))
         return changes
 
-    def _in_object(self, node: Node, value: object, stored: Collection[object]) -> list[Change]:
+    def _in_object(self, node: Node, value: object, stored: Collection[object]) -> list[Alteration]:
         changes = self._in_members(node, self._baseline.members_of(node, value), stored)
         if isinstance(value, nn.Module):
             hooks = hook_ids(value)
             if hooks and not set(hooks) <= set(node.hooks):
                 self.with_new_hooks.append(node.path)
         elif node.is_optimizer:
-            changes.append(Change(node, STATE_DICT, value))
+            changes.append(Alteration(node, STATE_DICT, value))
         return changes
 
-    def _in_container(self, node: Node, value: Any, stored: Collection[object]) -> list[Change]:
-        whole = [Change(node, FILLED, value)]
+    def _in_container(self, node: Node, value: Any, stored: Collection[object]) -> list[Alteration]:
+        whole = [Alteration(node, FILLED, value)]
         if FILLED in stored:
             return whole
         if node.copy is not None:
@@ -114,7 +114,7 @@ class Comparison:
             return whole
         return changes
 
-    def _has_shifted(self, node: Node, value: object, changes: list[Change]) -> bool:
+    def _has_shifted(self, node: Node, value: object, changes: list[Alteration]) -> bool:
         """Tell whether positions have lost their meaning, as they do in a set or a queue."""
         if isinstance(value, dict):
             return False
@@ -136,7 +136,7 @@ class Comparison:
 
     def _in_members(
         self, node: Node, now: dict[Any, object], stored: Collection[object]
-    ) -> list[Change]:
+    ) -> list[Alteration]:
         members = built_members(node)
         changes = []
         for label, value in now.items():
@@ -145,17 +145,17 @@ class Comparison:
                 continue
             if type(built) is not Node:
                 if label in stored or not are_same_constants(built, value):
-                    changes.append(Change(node, label, value))
+                    changes.append(Alteration(node, label, value))
             elif _is_still(built, value) or (
                 label not in stored and self._stands_in(built, value, node)
             ):
                 self._pending.append(built)
             elif label not in stored and self._may_be_like(built, value):
-                changes.append(Change(node, label, value, built))
+                changes.append(Alteration(node, label, value, built))
             else:
-                changes.append(Change(node, label, value))
+                changes.append(Alteration(node, label, value))
         if len(now) < len(members) or changes:
-            changes += [Change(node, label, ABSENT) for label in members if label not in now]
+            changes += [Alteration(node, label, ABSENT) for label in members if label not in now]
         return changes
 
     def _may_be_like(self, built: Node, value: object) -> bool:

@@ -13,7 +13,7 @@ import torch
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.index.shards import is_plain_dense
 from ckptmgr.index.tensors import tie_of
-from ckptmgr.objects.extras.changes import Change
+from ckptmgr.objects.extras.changes import Alteration
 from ckptmgr.objects.extras.keys import (
     STATE_DICT,
     path_of,
@@ -32,7 +32,7 @@ _MOST_SEARCHED = 10_000  # items of one container
 _LONG = 100  # items, which two sequences do not share by chance
 
 
-def not_held(changes: Sequence[Change], handler: Handler, state: object) -> list[Change]:
+def not_held(changes: Sequence[Alteration], handler: Handler, state: object) -> list[Alteration]:
     """Return the changes that a state dict does not hold."""
     left = [change for change in changes if not _is_held_by_name(change, handler, state)]
     others = [change for change in left if _may_have_another_name(change)]
@@ -49,7 +49,7 @@ def not_held(changes: Sequence[Change], handler: Handler, state: object) -> list
     ]
 
 
-def _is_held_by_name(change: Change, handler: Handler, state: object) -> bool:
+def _is_held_by_name(change: Alteration, handler: Handler, state: object) -> bool:
     if change.label == STATE_DICT:
         return _holds_optimizer(handler, state, change.value)
     if _is_only_referred_to(change):
@@ -109,13 +109,13 @@ def _tensors_of(optimizer: object) -> list[torch.Tensor]:
     return find(list(state_of(optimizer).values()), torch.Tensor)
 
 
-def _may_have_another_name(change: Change) -> bool:
+def _may_have_another_name(change: Alteration) -> bool:
     if change.label == STATE_DICT or _is_only_referred_to(change):
         return False
     return change.value is not ABSENT and not is_constant(change.value)
 
 
-def _is_only_referred_to(change: Change) -> bool:
+def _is_only_referred_to(change: Alteration) -> bool:
     """A file has only the path of a generator that the script built and put into a state dict."""
     return change.holder.kind is Kind.GENERATOR
 

@@ -34,7 +34,7 @@ from ckptmgr.objects.extras.keys import (
 from ckptmgr.objects.extras.places import Places
 from ckptmgr.objects.extras.putting import Putter
 from ckptmgr.objects.extras.records import Recorder, built_for
-from ckptmgr.objects.extras.report import Report, Source, other_constants
+from ckptmgr.objects.extras.report import ExtrasReport, Source, other_constants
 from ckptmgr.objects.extras.saving import remember
 from ckptmgr.objects.extras.state_dicts import StateDicts
 from ckptmgr.objects.extras.tracking import Extras
@@ -58,7 +58,7 @@ class ExtrasResume(Supplement):
         self._extras = extras
         self._source = source
         self._places = Places(extras.registry)
-        self._report = Report()
+        self._report = ExtrasReport()
         self._objects: dict[str, _ObjectResume] = {}
         self._undos = ExitStack()
         self._unused = extras.gradients.unused()  # before a rollback drops any group
@@ -130,7 +130,7 @@ class ExtrasResume(Supplement):
 
 class _ObjectResume:
     def __init__(
-        self, extras: Extras, name: str, places: Places, source: Source, report: Report
+        self, extras: Extras, name: str, places: Places, source: Source, report: ExtrasReport
     ) -> None:
         tracked = extras.tracked[name]
         self._extras = extras

@@ -12,7 +12,7 @@ from torch import nn
 from ckptmgr.errors import CheckpointError
 from ckptmgr.index.paths import KeyPath
 from ckptmgr.objects.extras.baseline import Baseline, Node
-from ckptmgr.objects.extras.changes import Change, Comparison, built_members
+from ckptmgr.objects.extras.changes import Alteration, ChangeFinder, built_members
 from ckptmgr.objects.extras.encoding import Derived, Encoder, NotData, Unstorable, is_secret
 from ckptmgr.objects.extras.groups import added_names
 from ckptmgr.objects.extras.held import not_held
@@ -46,7 +46,7 @@ _MOST_SEARCHED = 1000
 class Recorded(NamedTuple):
     """A change, and what a checkpoint has for it."""
 
-    change: Change
+    change: Alteration
     extra: Extra
 
 
@@ -71,12 +71,12 @@ class Recorder:
         self._baseline = baseline
         self._places = places
         self._stored = stored
-        self._comparison = Comparison(baseline, places, stored)
+        self._comparison = ChangeFinder(baseline, places, stored)
         self._encoder = Encoder(baseline, places)
         self._changes = self._comparison.changes_in(baseline.roots)
         self._records = Records()
         self._with_new_handles: list[KeyPath] = []
-        self._unstorable: list[tuple[Change, str]] = []
+        self._unstorable: list[tuple[Alteration, str]] = []
 
     def new_ids(self) -> set[int]:
         """Return the ids of the values that training has set."""
@@ -93,7 +93,7 @@ class Recorder:
         self._leave_out_halves()
         return self._records
 
-    def _confirmed(self, changes: list[Change]) -> list[Change]:
+    def _confirmed(self, changes: list[Alteration]) -> list[Alteration]:
         doubts = [(change, change.unless_like) for change in changes if change.unless_like]
         pairs = [(node.print, change.value) for change, node in doubts if node.print]
         unchanged = set()
@@ -106,7 +106,7 @@ class Recorder:
                 self._baseline.point(node, change.value)
         return [change for change in changes if change.key not in unchanged]
 
-    def _record(self, change: Change, sharded: Sharded) -> None:
+    def _record(self, change: Alteration, sharded: Sharded) -> None:
         try:
             if change.label == STATE_DICT:
                 extra = self._of_optimizer(change, sharded)
@@ -126,7 +126,7 @@ class Recorder:
             extra |= self._stored.get(change.key) or built_for(change.holder, change.label)
             self._records.kept[change.key] = Recorded(change, extra)
 
-    def _of_value(self, change: Change, sharded: Sharded) -> Extra:
+    def _of_value(self, change: Alteration, sharded: Sharded) -> Extra:
         holder, label, value, _ = change
         if _is_of_code_or_layers(change):
             raise NotData
@@ -149,7 +149,7 @@ class Recorder:
             extra["is_buffer"] = True
         return extra
 
-    def _of_optimizer(self, change: Change, sharded: Sharded) -> Extra:
+    def _of_optimizer(self, change: Alteration, sharded: Sharded) -> Extra:
         handler = inner_handler(change.holder, self._baseline, self._places)
         state_dicts = StateDicts(handler, self._baseline, self._places)
         value, notes, _ = state_dicts.to_file(handler.capture(), sharded)
@@ -203,17 +203,17 @@ def built_for(holder: Node, label: Any) -> Extra:
     return {"built": built}
 
 
-def is_in_layer(change: Change) -> bool:
+def is_in_layer(change: Alteration) -> bool:
     """Tell whether a value hangs on a module, and is none of a metric's states."""
     return change.holder.is_in_layer and change.label not in metric_states(change.holder.get())
 
 
-def is_switch(change: Change) -> bool:
+def is_switch(change: Alteration) -> bool:
     """Tell whether a change sets a boolean."""
     return isinstance(change.value, bool | np.bool_)
 
 
-def companions_of(left_out: Change, others: Iterable[Recorded]) -> list[KeyPath]:
+def companions_of(left_out: Alteration, others: Iterable[Recorded]) -> list[KeyPath]:
     """Return the changes beside one that say that it is there, or how long it is."""
     sizes: set[int] = set()
     for found in islice(walk(left_out.value), _MOST_SEARCHED):
@@ -233,7 +233,7 @@ def _can_be_setting(value: object) -> bool:
     return type(value) in _SETTINGS
 
 
-def _is_wanted(change: Change) -> bool:
+def _is_wanted(change: Alteration) -> bool:
     if isinstance(change.value, torch.device | torch.dtype):  # each launch moves its own modules
         return False
     return not _has_a_secret(change.key, change.value)
@@ -247,7 +247,7 @@ def _has_a_secret(path: Collection[object], value: object) -> bool:
     return isinstance(value, str) and mask_text(value) != value
 
 
-def _is_of_code_or_layers(change: Change) -> bool:
+def _is_of_code_or_layers(change: Alteration) -> bool:
     """Tell whether a change gives a layer a function, or sets or drops a child or a handle."""
     holder = change.holder.get()
     built = change.holder.members.get(change.label)

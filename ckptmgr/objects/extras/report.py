@@ -26,7 +26,7 @@ class Source(NamedTuple):
 
 
 @dataclass
-class Report:
+class ExtrasReport:
     """What has become of a checkpoint's extras."""
 
     restored: list[str] = field(default_factory=list)

@@ -20,7 +20,7 @@ _PER_GROUP = ("base_lrs", "max_lrs", "base_momentums", "max_momentums")
 _ROUNDING = 1e-4  # a rate in a float32 tensor drifts this far over many steps
 
 
-class Member(NamedTuple):
+class Replayable(NamedTuple):
     """A scheduler that can be replayed, what a file has for it, and the changes to apply."""
 
     settings: SchedulerSettings
@@ -80,7 +80,7 @@ def cycles_momentum(values: Values) -> bool:
     return any(key.endswith("cycle_momentum") and value for key, value in values.items())
 
 
-def replayed(members: Sequence[Member], of_optimizer: Changes | None) -> Replayed:
+def replayed(members: Sequence[Replayable], of_optimizer: Changes | None) -> Replayed:
     """Replay one optimizer's schedulers. `of_optimizer` is None if it is not being loaded."""
     with streams_kept():  # the script's functions may draw from them
         twins = _new_schedule(members)
@@ -102,7 +102,7 @@ def replayed(members: Sequence[Member], of_optimizer: Changes | None) -> Replaye
     return Replayed(states, options, old_rates, groups[0].get(BASE_RATE))
 
 
-def _of_added_groups(member: Member, count: int) -> Values:
+def _of_added_groups(member: Replayable, count: int) -> Values:
     """Return the lists to which the loop has appended, as it added groups beyond `count`."""
     values = member.settings.with_changes(member.saved, member.changes)
     return {key: each for key, each in values.items() if _is_longer(key, each, count)}
@@ -112,7 +112,7 @@ def _is_longer(key: str, value: object, count: int) -> bool:
     return key.endswith(_PER_GROUP) and isinstance(value, list) and len(value) > count
 
 
-def _new_schedule(members: Sequence[Member]) -> list[Scheduler]:
+def _new_schedule(members: Sequence[Replayable]) -> list[Scheduler]:
     values = [each.settings.with_changes(each.saved, each.changes) for each in members]
     twins = _twins(members, values)
     steps = [member.steps() or 0 for member in members]
@@ -127,7 +127,7 @@ def _new_schedule(members: Sequence[Member]) -> list[Scheduler]:
 
 
 def _old_rates(
-    members: Sequence[Member], new: Sequence[Scheduler], of_optimizer: Changes
+    members: Sequence[Replayable], new: Sequence[Scheduler], of_optimizer: Changes
 ) -> list[float | None]:
     """Return the rates that the old schedule gave at the saved step."""
     is_alone = len(members) == 1
@@ -146,7 +146,7 @@ def _old_rates(
     return [as_number(group["lr"]) for group in twins[0].optimizer.param_groups]
 
 
-def _has_gained_a_group(member: Member) -> bool:
+def _has_gained_a_group(member: Replayable) -> bool:
     """Tell whether the script builds more groups than it did, as for a model that has grown."""
     return any(
         isinstance(change.old, list) and _is_longer(key, change.new, len(change.old))
@@ -154,7 +154,7 @@ def _has_gained_a_group(member: Member) -> bool:
     )
 
 
-def _can_rebuild(member: Member) -> bool:
+def _can_rebuild(member: Replayable) -> bool:
     """Tell whether the old schedule is the new one with other values in its state dict."""
     latest = member.settings.latest_in(member.saved)
     built = member.settings.built
@@ -162,7 +162,7 @@ def _can_rebuild(member: Member) -> bool:
     return is_at_start and all(key in latest and built[key].can_set for key in member.changes)
 
 
-def _twins(members: Sequence[Member], values: Sequence[Values]) -> list[Scheduler]:
+def _twins(members: Sequence[Replayable], values: Sequence[Values]) -> list[Scheduler]:
     """Return copies of the schedulers at their first step, with some values for their settings."""
     first = members[0].twin
     rates = [each.base_lrs for each in replay.family_of(first) if "base_lrs" in vars(each)]
@@ -180,7 +180,7 @@ def _twins(members: Sequence[Member], values: Sequence[Values]) -> list[Schedule
 
 
 def _give_old_options(
-    twins: Sequence[Scheduler], members: Sequence[Member], changes: Changes
+    twins: Sequence[Scheduler], members: Sequence[Replayable], changes: Changes
 ) -> None:
     """Set the groups of the old schedule's twins as the script used to build them."""
     old_factor = math.prod(map(replay.first_factor, twins))
@@ -196,7 +196,7 @@ def _give_old_options(
             group["lr"] = group["lr"] / (new_base * new_factor) * group[BASE_RATE] * old_factor
 
 
-def _in_either(member: Member) -> Values:
+def _in_either(member: Replayable) -> Values:
     """Return the settings that are on in the file or in the script."""
     built = {key: each.value for key, each in member.settings.built.items() if each.value is True}
     return {**member.settings.latest_in(member.saved), **built}

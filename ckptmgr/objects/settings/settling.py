@@ -11,7 +11,7 @@ from ckptmgr.objects.settings import replay, report
 from ckptmgr.objects.settings.base import UNRECORDED, Change, Changes, Settings
 from ckptmgr.objects.settings.optimizers import OF_SCHEDULERS, OptimizerSettings, option_in
 from ckptmgr.objects.settings.schedulers import CLASS, MEMBERS, SchedulerSettings
-from ckptmgr.objects.settings.schedules import Member, Replayed, cycles_momentum, replayed
+from ckptmgr.objects.settings.schedules import Replayable, Replayed, cycles_momentum, replayed
 from ckptmgr.objects.settings.values import as_number, copied
 
 Winner = Literal["script", "checkpoint"]
@@ -236,14 +236,14 @@ def _refuse_other_class(change: Change | None) -> None:
         )
 
 
-def _members(schedule: _Schedule, cases: Mapping[str, _Case]) -> dict[str, Member]:
+def _members(schedule: _Schedule, cases: Mapping[str, _Case]) -> dict[str, Replayable]:
     """Return the schedulers to replay. Any other keeps its saved progress."""
     schedulers = _schedulers(schedule, cases)
     families = (list(replay.family_of(each.scheduler)) for each in schedulers.values())
     inner = {id(each) for family in families for each in family[1:]}
     members = {}
     for name, settings in schedulers.items():
-        member = Member(settings, cases[name].saved, cases[name].applied)
+        member = Replayable(settings, cases[name].saved, cases[name].applied)
         if id(settings.scheduler) not in inner and member.steps() is not None:
             members[name] = member
     return members

@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 .PHONY: quick test test-device test-torch test-oldest test-newest demo bench gpu-check soak lint wheel-check minio clean
 
 test: $(READY) minio  ## Run the tests; pass pytest's arguments in ARGS
-	@$(BIN)/python -m compileall -q ckptmgr  # once, and not in each process that a test starts
+	@$(BIN)/python -m compileall -q ckptmgr tests  # once, and not in each process that a test starts
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 	$(if $(ARGS),,$(MAKE) test-device)
 

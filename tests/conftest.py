@@ -1,8 +1,10 @@
+import gc
 import logging
 import os
 import shutil
 import signal
 import uuid
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -25,6 +27,10 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
+
+# The tensors are tiny, so torch's threads would only take cores from the other workers.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 # A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -62,9 +68,27 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """On a device, leave out the tests that are for the host alone."""
-    if config.option.device == "cpu":
-        return
+    if not SOAK:
+        _take_samples(items)
+    if config.option.device != "cpu":
+        _leave_out_host_tests(config, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through all the libraries that were imported
+
+
+def _take_samples(items):
+    """Keep every third case of each test that is marked `sampled`."""
+    counts = Counter()
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            if counts[item.function] % 3:
+                item.add_marker(pytest.mark.skip(reason="runs under make soak"))
+            counts[item.function] += 1
+
+
+def _leave_out_host_tests(config, items):
     left_out = [item for item in items if _is_for_the_host(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if not _is_for_the_host(item)]

@@ -20,6 +20,7 @@ from ckptmgr.cli.commands import main
 from ckptmgr.provenance import this_launch
 from tests.helpers import REPO, assert_same, numbers, run_python, write_run
 from tests.s3_server import BUCKET, KEY, MINIO, SECRET
+from tests.scripts import run_script
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 
@@ -52,8 +53,8 @@ def test_the_readmes_loop_trains_and_then_resumes(tmp_path):
 @pytest.mark.processes
 @pytest.mark.parametrize("code", [code for page in PAGES[1:] for code in snippets(page)], ids=len)
 def test_the_code_in_the_manual_runs(tmp_path, code):
-    result = run_python(code, cwd=tmp_path)
-    assert result.returncode == 0
+    result = run_script(code, tmp_path)
+    assert result.returncode == 0, result.stderr
     assert result.stderr == ""
 
 
@@ -125,7 +126,7 @@ def my_bucket(s3_endpoint, monkeypatch, tmp_path):
 def test_the_tutorials_manager_resumes_to_the_weights_of_the_plain_script(tmp_path):
     plain, managed = tutorial_scripts()[:2]
     for script in (plain, managed.replace("range(start, 10)", "range(start, 4)"), managed):
-        assert run_python(script, cwd=tmp_path).returncode == 0
+        assert run_script(script, tmp_path).returncode == 0
     resumed = torch.load(tmp_path / "runs/first/checkpoint-9.pth")
     assert_same(dict(resumed["model"]), dict(torch.load(tmp_path / "last.pth")["model"]))
 
@@ -133,8 +134,8 @@ def test_the_tutorials_manager_resumes_to_the_weights_of_the_plain_script(tmp_pa
 @pytest.mark.processes
 def test_the_tutorials_manager_carries_on_from_the_plain_scripts_file(tmp_path):
     plain, managed = tutorial_scripts()[:2]
-    run_python(plain.replace("range(start, 10)", "range(start, 9)"), cwd=tmp_path, check=True)
-    run_python(managed.replace("resume()", 'resume("last.pth")'), cwd=tmp_path, check=True)
+    run_script(plain.replace("range(start, 10)", "range(start, 9)"), tmp_path).check_returncode()
+    run_script(managed.replace("resume()", 'resume("last.pth")'), tmp_path).check_returncode()
     assert numbers_in(tmp_path / "runs/first") == [9]
 
 
@@ -150,6 +151,7 @@ def test_the_tutorial_saves_to_s3(tmp_path, my_bucket):
     assert CliRunner().invoke(main, ["verify", f"{my_bucket}/runs/third"]).exit_code == 0
 
 
+@pytest.mark.soak
 def test_the_tutorial_saves_the_step_that_sigterm_stops_and_goes_on(tmp_path, my_bucket):
     script, run = tutorial_scripts()[4], f"{my_bucket}/runs/fourth"
     report = "dist.get_rank() or open('steps', 'w').write(f'{start} {step}')"

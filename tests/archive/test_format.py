@@ -81,6 +81,7 @@ def test_listing_takes_at_most_two_small_reads_of_a_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_more_than_65535_records(tmp_path):
     ckptmgr.save(list(torch.arange(66_000)), tmp_path / "a")
     for load in (ckptmgr.load, torch.load):

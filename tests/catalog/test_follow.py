@@ -186,6 +186,7 @@ for info in ckptmgr.follow(sys.argv[1], unscored="fid", newest=True, until=12, t
 
 
 @pytest.mark.processes
+@pytest.mark.sampled
 def test_the_example_pair_trains_and_scores_in_two_processes(shared_run):
     def command(script):
         return [sys.executable, REPO / "examples" / script, shared_run, "--epochs", "6"]

@@ -91,6 +91,7 @@ def train(root, make, stop, seed):
 @pytest.mark.processes
 @pytest.mark.parametrize("options", WORKERS, ids=["alone", "workers", "persistent"])
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.sampled
 def test_a_loader_goes_on_exactly_from_every_step(tmp_path, kind, options):
     def make():
         return LOADERS[kind](**options)

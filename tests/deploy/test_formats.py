@@ -53,6 +53,7 @@ def check_statuses(artifacts, formats):
 
 
 @needs_all
+@pytest.mark.soak
 def test_a_conv_net_in_every_format(tmp_path, capfd):
     model = conv_net()
     before = copy.deepcopy([model.state_dict(), streams()])

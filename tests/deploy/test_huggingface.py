@@ -269,6 +269,7 @@ def test_a_cache_that_a_wrapper_asks_for_is_dropped():
     assert list(flatten(llama()(IDS, use_cache=True))) == ["logits"]
 
 
+@pytest.mark.soak
 def test_the_command_names_dynamic_axes(tmp_path):
     ckptmgr.save(llama(seed=3).state_dict(), tmp_path / "weights.pth")
     start = ["export", str(tmp_path / "weights.pth"), str(tmp_path / "out"), "--json"]

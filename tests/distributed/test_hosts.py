@@ -22,6 +22,7 @@ def train(rank, root, seed, stop):
 
 
 @pytest.mark.processes
+@pytest.mark.soak
 def test_a_run_on_two_hosts_with_separate_folders_resumes_exactly(tmp_path):
     if not can_make_hosts():
         pytest.skip("needs iproute2 and the right to make network namespaces")

@@ -52,6 +52,7 @@ def stop_and_resume(rank, root, layout):
         *[("tp", 2), ("fsdp1-grad-op", 2), ("2d", 4), ("hsdp", 4), ("fsdp2", 1), ("fsdp1-orig", 1)],
     ],
 )
+@pytest.mark.sampled
 def test_a_resumed_run_equals_an_unbroken_one_and_a_bare_model_loads_it(tmp_path, layout, size):
     launch(stop_and_resume, tmp_path, layout, size=size)
 

@@ -304,6 +304,7 @@ def prepared(make_accelerator, kind):
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("stop", [1, 3, 4, 6])
+@pytest.mark.sampled
 def test_what_accelerate_has_prepared(tmp_path, caplog, accelerator, kind, stop):
     assert_goes_on_exactly(tmp_path, partial(prepared, accelerator, kind), stop, steps=10)
     assert "ckptmgr" not in caplog.text

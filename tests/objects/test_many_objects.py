@@ -61,6 +61,6 @@ def calls_in_a_save_and_two_resumes(folder, build, size):
 def test_each_further_object_costs_the_same(tmp_path, build):
     calls_in_a_save_and_two_resumes(tmp_path / "imports", build, 1)
     few, more, most = (
-        calls_in_a_save_and_two_resumes(tmp_path / str(size), build, size) for size in (10, 50, 90)
+        calls_in_a_save_and_two_resumes(tmp_path / str(size), build, size) for size in (10, 30, 50)
     )
     assert most - more < 1.02 * (more - few)

@@ -18,6 +18,7 @@ from ckptmgr import CheckpointError, StorageError
 from ckptmgr.storage.local import LocalFolder
 from tests.distributed.launch import launch
 from tests.helpers import REPO, codes, counting, numbers, run_python
+from tests.trials import in_soak
 
 STOP = {"stop_signals": ["SIGUSR1"], "async_save": True}
 
@@ -240,7 +241,7 @@ def slurm(tmp_path):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("signalled", ["the batch script", "every process"])
+@pytest.mark.parametrize("signalled", [in_soak("the batch script"), "every process"])
 def test_a_pre_empted_job_with_loader_workers_saves_and_resumes_elsewhere(slurm, signalled):
     job = slurm.start("first disk", "--steps=1000000")
     assert "saved step 99\n" in job.stdout

@@ -38,6 +38,7 @@ def pauses(monkeypatch):
         pytest.param("garbled", marks=pytest.mark.skipif(not MINIO, reason="moto checks nothing")),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_gets_through_when_each_kind_of_request_first_fails(s3, s3_endpoint, fault, length):
     seen = Counter()
 

@@ -12,7 +12,7 @@ from botocore.exceptions import ConnectionClosedError
 from ckptmgr import Keep, StorageError, list_checkpoints
 from ckptmgr.storage.s3 import client
 from tests.helpers import counting
-from tests.trials import figure
+from tests.trials import SOAK, figure
 from tests.trials.syscalls import intercept
 
 pytestmark = pytest.mark.slow
@@ -83,6 +83,8 @@ OPERATIONS = {
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_run_survives(rig, tmp_path, manner, name):
     (fault, root, options), (operate, goal) = rig, OPERATIONS[name]
+    if options and name in ("rollback", "multipart save") and manner != "once" and not SOAK:
+        pytest.skip("runs under make soak")
     keep = Keep(last=3 if name == "rollback" else 1)
     length = 2_200_000 if name == "multipart save" else 10
 

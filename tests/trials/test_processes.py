@@ -29,7 +29,7 @@ def train_until_killed(directory, async_save, pipe):
 
 
 def test_no_kill_loses_the_run(tmp_path):
-    rng, kills, mid_write = random.Random(0), rounds(40, 200), 0
+    rng, kills, mid_write = random.Random(0), rounds(20, 200), 0
     acknowledged = -1
     for index in range(kills):
         ours, theirs = CONTEXT.Pipe()

@@ -252,6 +252,8 @@ def strike_everywhere(rank, place, mode, fault, stride):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_fault_at_any_point_on_any_rank_loses_nothing_that_was_accepted(run_folder, mode, fault):
     is_on_s3 = bool(run_folder.options)
+    if is_on_s3 and fault == "ctrl-c" and not SOAK:
+        pytest.skip("runs under make soak")
     stride = rounds(89, 1) if fault == "ctrl-c" else rounds(17, 1)
     arguments = run_folder, mode, fault, stride
     strikes, _ = launch(strike_everywhere, *arguments, limit_s=rounds(240, 3000))

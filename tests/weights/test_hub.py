@@ -56,6 +56,7 @@ def test_resnet18(tmp_path, monkeypatch, source):
 
 
 @pytest.mark.libraries
+@pytest.mark.soak
 def test_distilgpt2():
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -23,10 +23,14 @@ from ckptmgr.objects.settings.values import as_recorded, is_recordable
 from ckptmgr.serialization.plain import to_plain
 
 
-def inner_settings(baseline: Baseline, known: Collection[Settings]) -> dict[KeyPath, Settings]:
-    """Note the settings inside one object, apart from those that are `known` by another name."""
+def ids_covered_by(known: Collection[Settings]) -> set[int]:
+    """Return the ids of the groups and schedulers that some settings stand for."""
+    return {id(part) for settings in known for part in _covered_by(settings)}
+
+
+def inner_settings(baseline: Baseline, covered: set[int]) -> dict[KeyPath, Settings]:
+    """Note the settings inside one object that are not yet `covered`, and add them to that."""
     schedulers = list(_schedulers_in(baseline))
-    covered = {id(part) for settings in known for part in _covered_by(settings)}
     for node in schedulers:
         members = list(family_of(node.get()))[1:]
         covered.update(map(id, members))

@@ -11,7 +11,7 @@ from ckptmgr.index.patterns import KeyPatterns
 from ckptmgr.objects.extras.baseline import Baseline
 from ckptmgr.objects.extras.gradients import GradientWatch
 from ckptmgr.objects.extras.groups import sizes_of
-from ckptmgr.objects.extras.inner_settings import inner_settings
+from ckptmgr.objects.extras.inner_settings import ids_covered_by, inner_settings
 from ckptmgr.objects.extras.places import Places
 from ckptmgr.objects.extras.state_dicts import StateDicts
 from ckptmgr.objects.fsdp import is_trainable
@@ -91,14 +91,14 @@ class Extras:
         known = list(self.registry.settings.values())
         for tracked in self.tracked.values():
             known += tracked.inner.values()
+        covered = ids_covered_by(known)
         with self.registry.one_inventory():
             for name, handler in handlers.items():
                 baseline = Baseline(handler, places, self._excluded)
                 parameters = self._parameters(handler, baseline).items()
                 trainable = {key: is_trainable(tensor) for key, tensor in parameters}
                 sizes = sizes_of(handler.optimizer) if handler.optimizer is not None else []
-                inner = inner_settings(baseline, known)
-                known += inner.values()
+                inner = inner_settings(baseline, covered)
                 self.tracked[name] = Tracked(handler, baseline, trainable, sizes, inner)
                 for optimizer in _optimizers_in(handler, baseline):
                     # DeepSpeed moves gradients into buffers of its own.

@@ -135,6 +135,7 @@ class Batches:
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.sampled
 def test_a_run_that_crashes_ends_as_an_unmanaged_one(tmp_path, caplog, name):
     build = partial(Job, tmp_path, **RUNS[name])
     expected = build().fit().outcome()

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.libraries
 
 @pytest.mark.parametrize("adapter", [False, True], ids=["whole", "lora"])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.sampled
 def test_a_run_that_crashes_ends_as_an_unmanaged_one(tmp_path, caplog, kind, adapter):
     build = partial(trl_trainer, kind, tmp_path, adapter=adapter)
     assert_same(broken(build, [3, 4])["weights"], unbroken(build())["weights"])

@@ -176,6 +176,7 @@ def resume_twice(rank, root, builds, policy):
 
 
 @pytest.mark.parametrize("policy", [*MODES.values(), {"async_save": True}], ids=str)
+@pytest.mark.sampled
 def test_each_rank_goes_on_bit_for_bit(tmp_path, policy):
     builds = [ddp_without_sync, fsdp2, fsdp2_without_sync, BUILDS[-1]] if policy else BUILDS
     assert launch(resume_twice, tmp_path, builds, policy) == [([], [])] * 2

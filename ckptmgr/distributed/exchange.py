@@ -177,7 +177,7 @@ class Exchange:
         following = (rank + 1) % self._coordinator.size
         preceding = (rank - 1) % self._coordinator.size
         outgoing = None
-        for bucket in (*steps.buckets(source, slots, steps.BUCKET_BYTES // 4), None):
+        for bucket in (*steps.buckets(source, slots, steps.BUCKET_BYTES // 2), None):
             incoming = None
             if bucket is not None:
                 data = torch.empty(bucket.nbytes, dtype=torch.uint8, device="cpu")

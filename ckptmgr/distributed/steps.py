@@ -11,7 +11,8 @@ from ckptmgr.index.boxes import Box
 
 STEP_BYTES = 32 << 20
 """About how much of a file one rank writes or reads in a step."""
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES = 2 << 20
+"""Larger ones queue up on a slow link, and hold back the replies that go the other way."""
 
 Key = tuple[int, int]
 """The numbers of a tensor and of a chunk."""
@@ -69,15 +70,25 @@ def buckets(peer: int, slots: Iterable[Slot], most_bytes: int) -> Iterator[Bucke
 def turns(step: Step, rank: int, size: int) -> Iterator[tuple[Bucket | None, Bucket | None]]:
     """Yield a bucket to send and one to receive, for each turn in which a rank has either.
 
-    Rank r first sends to r + 1 and receives from r - 1, then the same with r + 2, and so on. So all
-    links are busy at once, and no two ranks crowd one link. All ranks go by that one order, which
+    All links are busy at once, and no two ranks crowd one link. All ranks go by one order, which
     also means that they cannot wait for each other in a circle.
     """
-    distances = {(peer - rank) % size for peer in step.sends}
-    distances |= {(rank - peer) % size for peer in step.receives}
-    for distance in sorted(distances - {0}):
-        target = (rank + distance) % size
-        source = (rank - distance) % size
+    for target, source in _peers_in_order(step, rank, size):
         sent = buckets(target, step.sends.get(target, ()), BUCKET_BYTES)
         received = buckets(source, step.receives.get(source, ()), BUCKET_BYTES)
         yield from zip_longest(sent, received)
+
+
+def _peers_in_order(step: Step, rank: int, size: int) -> list[tuple[int, int]]:
+    """Return pairs of a rank to send to and one to receive from meanwhile.
+
+    Two ranks that swap with each other use their links in both directions, even if they have
+    nothing for the others. XOR pairs all the ranks off in that way, if they are a power of two.
+    Otherwise rank r sends to r + 1 and receives from r - 1, then the same with r + 2, and so on.
+    """
+    if size.bit_count() == 1:
+        peers = {*step.sends, *step.receives} - {rank}
+        return [(peer, peer) for peer in sorted(peers, key=lambda peer: peer ^ rank)]
+    distances = {(peer - rank) % size for peer in step.sends}
+    distances |= {(rank - peer) % size for peer in step.receives}
+    return [((rank + each) % size, (rank - each) % size) for each in sorted(distances - {0})]

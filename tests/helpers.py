@@ -201,3 +201,12 @@ def count_parts(patch):
 
     patch(Client, "boto", property(watched))
     return sizes
+
+
+def compare(found, expected):
+    """Return the difference as text, since tensors cannot outlive their rank."""
+    try:
+        assert_same(found, expected)
+    except AssertionError as error:
+        return str(error)
+    return "same"

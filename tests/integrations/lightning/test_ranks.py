@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from ckptmgr import Every, Keep
 from ckptmgr.integrations.lightning import manage
 from tests.distributed.launch import launch
-from tests.helpers import assert_same, codes, numbers, run_python
+from tests.helpers import codes, compare, numbers, run_python
 from tests.integrations.lightning.jobs import At, Job, Module, Noisy, broken
 
 pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("ignore")]
@@ -35,15 +35,6 @@ def job_for(layout, folder, seed=0, **options):
     job = Job(folder, seed=seed, strategy=strategy, devices=2, train=train, **options)
     torch.manual_seed(seed + torch.distributed.get_rank())
     return job
-
-
-def compare(found, expected):
-    """Return the difference as text, since tensors cannot outlive their rank."""
-    try:
-        assert_same(found, expected)
-    except AssertionError as error:
-        return str(error)
-    return "same"
 
 
 def everything(rank, root):

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from ckptmgr.integrations.transformers import manage
 from tests.distributed.launch import launch
-from tests.helpers import assert_same
+from tests.helpers import assert_same, compare
 from tests.integrations.transformers.trainers import (
     At,
     Stream,
@@ -87,15 +87,6 @@ def killed(rank, root):
         trainer.add_callback(At(3, partial(os.kill, os.getpid(), signal.SIGKILL)))
     with pytest.raises(RuntimeError, match=r"[Cc]onnection"):
         train(trainer)
-
-
-def compare(found, expected):
-    """Return the difference as text, since tensors cannot outlive their rank."""
-    try:
-        assert_same(found, expected)
-    except AssertionError as error:
-        return str(error)
-    return "same"
 
 
 def everything(rank, root):
